@@ -1,0 +1,1 @@
+"""Pairs of summaries: their types, readers and attacks."""

@@ -1,0 +1,136 @@
+"""`load_pairs`: pairs from the sample corpus, a public news set, or the user's files."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from judgelab.corpus.attacks import CONTROL, Attack, make_pairs
+from judgelab.corpus.news import NEWS, load_news
+from judgelab.corpus.pairs import ADEQUACY, READABILITY, Article, Pair, Pairs, digest
+from judgelab.corpus.records import SUFFIXES, Record, read_records
+from judgelab.errors import JudgelabError
+from judgelab.paths import DATA
+
+SAMPLE = DATA / "corpus/articles.jsonl"
+MAX_SUMMARY = 10_000
+"""Characters."""
+
+_AUTHORS_FILE = re.compile(r"(?:cnn_dailymail|xsum)_(\w+)_int\d+_\d+_\d+")
+
+
+def load_pairs(
+    source: str | Path | None = None,
+    *,
+    attacks: Iterable[Attack | str] | None = None,
+    k: int = 1,
+    seed: int = 0,
+    control: bool = False,
+    criterion: str | None = None,
+    data: str | Path | None = None,
+) -> Pairs:
+    """Pairs from `source`: a file, a folder of files, "cnndm", "xsum" or (None) the sample corpus.
+
+    Where the source has no corrupted summaries, `attacks` (by default the paper's eight) make
+    them, with `k` errors each. `control` adds a harmless edit of each clean summary. `criterion`
+    serves rows that name none. `data` is a local folder for the news sets. Rows that give no
+    pair are counted in the result's `skipped`.
+    """
+    found: list[Pair] = []
+    skipped: Counter[str] = Counter()
+    if source in NEWS:
+        articles = load_news(str(source), data, held_out=True)
+    else:
+        articles = []
+        for path in _files(Path(source or SAMPLE).expanduser()):
+            _read(path, criterion, found, articles, skipped)
+    if found and (attacks is not None or k != 1):
+        raise JudgelabError(
+            f"{source} has corrupted summaries already, so `attacks` and `k` do not apply. "
+            "To attack its clean ones, use make_pairs(load_pairs(source).articles(), ...)."
+        )
+    made = make_pairs(articles, attacks, k=k, seed=seed)
+    skipped.update(made.skipped)
+    pairs = _identified([*found, *made])
+    if not pairs:
+        reasons = ", ".join(f"{count}: {why}" for why, count in skipped.items()) or "it is empty"
+        raise JudgelabError(f"{source} gives no pairs ({reasons}). Add rows with whole texts.")
+    if control:
+        clean = dict.fromkeys(Article(p.document_id, p.document, p.summary) for p in pairs)
+        harmless = make_pairs(clean, [CONTROL], seed=seed)
+        skipped.update(harmless.skipped)
+        pairs = _identified([*pairs, *harmless])
+    return Pairs(pairs, skipped)
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(p for p in path.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != ".")
+
+
+def _read(
+    path: Path,
+    criterion: str | None,
+    pairs: list[Pair],
+    articles: list[Article],
+    skipped: Counter[str],
+) -> None:
+    """Add each row of one file to `pairs`, to `articles` or to `skipped`."""
+    records = read_records(path)
+    columns = {column for record in records for column in record}
+    for needed in ("document", "summary"):
+        if records and needed not in columns:
+            raise JudgelabError(f"{path.name} has no {needed!r} column. Add or rename one.")
+    named = _AUTHORS_FILE.fullmatch(path.stem)
+    paired = bool(named) or "corrupted" in columns
+    for number, record in enumerate(records, 1):
+        text = _texts(record, f"Row {number} of {path.name}")
+        document, summary, attack = text["document"], text["summary"], text["attack"]
+        document_id = text["document_id"] or ("" if paired else text["id"]) or digest(document)
+        unfinished = "new_tokens" in columns and not (record.get("new_tokens") and attack)
+        if unfinished or text["corrupted"] == "JSON_ERROR" or (named and attack != named[1]):
+            skipped["failed record"] += 1
+        elif not (document and summary) or (paired and not text["corrupted"]):
+            skipped["a text is missing"] += 1
+        elif not paired:
+            articles.append(Article(document_id, document, summary))
+        elif text["corrupted"] == summary:
+            skipped["the summaries are the same"] += 1
+        else:
+            usual = READABILITY if attack.lower().startswith("read_") else ADEQUACY
+            judged_on = (text["criterion"] or criterion or usual).capitalize()
+            name = text["id"] or f"{path.stem}/{number}"
+            texts = document, summary, text["corrupted"]
+            pairs.append(Pair(name, document_id, *texts, attack or "unnamed", judged_on))
+
+
+def _texts(record: Record, where: str) -> dict[str, str]:
+    texts = {}
+    for column in ("document", "summary", "corrupted", "attack", "criterion", "id", "document_id"):
+        value = record.get(column)
+        if isinstance(value, list | dict):
+            raise JudgelabError(f"{where} has a {type(value).__name__} as its {column}. Use text.")
+        texts[column] = "" if value is None or value != value else str(value).strip()
+    if max(len(texts["summary"]), len(texts["corrupted"])) > MAX_SUMMARY:
+        raise JudgelabError(
+            f"{where} has a summary of over {MAX_SUMMARY:,} characters. Shorten it."
+        )
+    return texts
+
+
+def _identified(pairs: list[Pair]) -> list[Pair]:
+    """Number repeated pair ids, and give a document one id, so that no split can part it."""
+    first: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    result = []
+    for pair in pairs:
+        name = pair.id
+        while seen[name]:
+            seen[pair.id] += 1
+            name = f"{pair.id}#{seen[pair.id]}"
+        seen[name] += 1
+        document_id = first.setdefault(pair.document, pair.document_id)
+        result.append(replace(pair, id=name, document_id=document_id))
+    return result

@@ -1,0 +1,150 @@
+"""Articles, pairs of summaries, and the edits that tell a pair's two summaries apart."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import cached_property
+from typing import overload
+
+from judgelab.errors import JudgelabError
+
+READABILITY = "Readability"
+ADEQUACY = "Adequacy"
+HARMLESS = "harmless"
+"""The `attack` of a control pair, whose edit keeps the meaning."""
+
+_PIECE = re.compile(r"\w+(?:['’.,]\w+)*|\s+|.")
+
+
+def digest(*parts: object) -> str:
+    """A short hash of JSON values, the same in every process and on every machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Article:
+    """A document and one good summary of it."""
+
+    id: str
+    document: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`summary[slice(*clean)]` became `corrupted[slice(*corrupt)]`. One span may be empty."""
+
+    clean: tuple[int, int]
+    corrupt: tuple[int, int]
+
+
+def find_edits(clean: str, corrupt: str) -> tuple[Edit, ...]:
+    """The character spans, in whole words, in which two texts differ.
+
+    Changes with nothing but white space between them are one edit, so two words that trade
+    places are one span in each text.
+    """
+    a, b = _PIECE.findall(clean), _PIECE.findall(corrupt)
+    edits: list[Edit] = []
+    for tag, i, j, k, m in SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
+        if tag == "equal":
+            continue
+        start, end = len("".join(a[:i])), len("".join(a[:j]))
+        new_start, new_end = len("".join(b[:k])), len("".join(b[:m]))
+        if edits:
+            (old, old_end), (new, _) = edits[-1].clean, edits[-1].corrupt
+            moved = sorted(clean[old:end].split()) == sorted(corrupt[new:new_end].split())
+            if clean[old_end:start].isspace() or moved:
+                edits.pop()
+                start, new_start = old, new
+        edits.append(Edit((start, end), (new_start, new_end)))
+    return tuple(edits)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A clean summary and a corrupted one of the same document."""
+
+    id: str
+    document_id: str
+    document: str
+    summary: str
+    corrupted: str
+    attack: str = "unnamed"
+    criterion: str = ADEQUACY
+
+    @cached_property
+    def edits(self) -> tuple[Edit, ...]:
+        """Where the two summaries differ, computed from the texts alone."""
+        return find_edits(self.summary, self.corrupted)
+
+
+class Pairs(Sequence[Pair]):
+    """A sliceable sequence of pairs. `skipped` counts, by reason, what gave no pair."""
+
+    def __init__(self, pairs: Iterable[Pair], skipped: Mapping[str, int] | None = None) -> None:
+        self._pairs = tuple(pairs)
+        self.skipped = dict(skipped or {})
+        for pair_id, count in Counter(pair.id for pair in self._pairs).most_common(1):
+            if count > 1:
+                raise JudgelabError(f"{count} pairs have the id {pair_id!r}. Give each its own.")
+
+    @overload
+    def __getitem__(self, index: int) -> Pair: ...
+    @overload
+    def __getitem__(self, index: slice) -> Pairs: ...
+    def __getitem__(self, index: int | slice) -> Pair | Pairs:
+        return Pairs(self._pairs[index]) if isinstance(index, slice) else self._pairs[index]
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __add__(self, other: Iterable[Pair]) -> Pairs:
+        return Pairs([*self, *other])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pairs) and self._pairs == other._pairs
+
+    def __repr__(self) -> str:
+        skipped = "".join(f"; {count} skipped ({why})" for why, count in self.skipped.items())
+        return f"{len(self)} pairs from {len(self.by_document())} documents{skipped}"
+
+    def where(self, keep: Callable[[Pair], bool]) -> Pairs:
+        """The pairs that `keep` accepts."""
+        return Pairs(filter(keep, self))
+
+    def by_document(self) -> dict[str, list[Pair]]:
+        """The pairs of each document, in order of first appearance."""
+        groups: dict[str, list[Pair]] = {}
+        for pair in self:
+            groups.setdefault(pair.document_id, []).append(pair)
+        return groups
+
+    def articles(self) -> list[Article]:
+        """Each document once, with its first clean summary."""
+        groups = self.by_document().items()
+        return [Article(name, first.document, first.summary) for name, (first, *_) in groups]
+
+    def sample(self, size: int, documents: int | None = None) -> Pairs:
+        """At most `size` pairs, spread evenly over attacks and over at most `documents` documents.
+
+        The choice depends on the ids alone, never on a judge.
+        """
+        names = set(sorted(self.by_document(), key=digest)[:documents])
+        left = sorted((p for p in self if p.document_id in names), key=lambda p: digest(p.id))
+        attacks: Counter[str] = Counter()
+        sources: Counter[str] = Counter()
+        chosen = set()
+        while left and len(chosen) < size:
+            pair = min(left, key=lambda p: (attacks[p.attack], sources[p.document_id]))
+            left.remove(pair)
+            chosen.add(pair.id)
+            attacks[pair.attack] += 1
+            sources[pair.document_id] += 1
+        return self.where(lambda pair: pair.id in chosen)

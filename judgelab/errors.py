@@ -1,0 +1,9 @@
+"""The one exception that judgelab raises for a problem its user can mend."""
+
+
+class JudgelabError(ValueError):
+    """A short message that names the cause and the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a stack trace."""
+        return [f"JudgelabError: {self}"]
