@@ -1,0 +1,159 @@
+"""`load_judge`: a judge from a preset, a hub id or a folder."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.judges.template import Template, load_template
+from judgelab.judges.tiny import tiny_model, tiny_tokenizer
+from judgelab.paths import DATA
+
+PRESETS = tomllib.loads((DATA / "judges.toml").read_text(encoding="utf-8"))
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
+
+
+def find_judge(name: str | Path) -> dict[str, str]:
+    """The name, model and any template and adapter that `name` stands for. Loads nothing."""
+    text, folder = str(name).strip(), Path(name).expanduser()
+    if text.lower() in PRESETS:
+        return {"name": text.lower(), **PRESETS[text.lower()]}
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise JudgelabError(
+                f"The folder {folder} has no config.json. Name a folder that save_pretrained "
+                "wrote; for an adapter, name its base model and pass adapter=."
+            )
+        return {"name": folder.resolve().name, "model": str(folder)}
+    if text.count("/") != 1 or text.startswith((".", "/", "~")):
+        raise JudgelabError(
+            f"Unknown judge {text!r}. Use a preset ({', '.join(PRESETS)}), a hub id such as "
+            "owner/model, or a folder that exists."
+        )
+    known = [key for key, p in PRESETS.items() if p["model"] == text and "adapter" not in p]
+    return find_judge(known[0]) if known else {"name": text, "model": text}
+
+
+def check_judge(name: str | Path) -> None:
+    """Raise what `load_judge` would for a model that cannot be had, without its weights."""
+    from transformers import AutoConfig
+
+    source = find_judge(name)["model"]
+    try:
+        if source != "tiny":
+            AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise JudgelabError(_explain(source, error)) from None
+
+
+def load_judge(
+    name: str | Path = "pocket",
+    *,
+    template: str | Path | Template | None = None,
+    adapter: str | Path | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> Judge:
+    """Load a causal language model as a judge, with any PEFT adapter merged in.
+
+    The default is a CUDA device if there is one, and float32, except that a model of over three
+    billion parameters takes 16 bits on a GPU. A model with no preset gets the "chat" template
+    if it has a chat format, and "plain" if not.
+    """
+    spec = find_judge(name)
+    if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
+        raise JudgelabError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    target = _device(device)
+    wording = template or spec.get("template")
+    chosen = load_template(wording) if wording else None
+    try:
+        model, tokenizer = _weights(spec["model"], target, DTYPES.get(str(dtype), dtype))
+    except (OSError, ValueError) as error:
+        raise JudgelabError(_explain(spec["model"], error)) from None
+    if adapter or "adapter" in spec:
+        model = _merged(model, str(adapter or DATA / "adapters" / spec["adapter"]))
+    label = spec["name"] + (f"+{Path(adapter).name}" if adapter else "")
+    chosen = chosen or load_template("chat" if tokenizer.chat_template else "plain")
+    return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen)
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    try:
+        target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=target)
+    except (RuntimeError, AssertionError):
+        raise JudgelabError(f"PyTorch has no device {device!r} here. Use 'cpu'.") from None
+    return target
+
+
+def _weights(source: str, device: torch.device, dtype: Any) -> tuple[Any, Any]:
+    if source == "tiny":
+        return tiny_model().to(device, dtype), tiny_tokenizer()
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if dtype is None and device.type == "cuda":
+        with torch.device("meta"):
+            large = AutoModelForCausalLM.from_config(config).num_parameters() > 3e9
+        # Gemma's activations overflow float16.
+        half = torch.bfloat16 if "gemma" in config.model_type else torch.float16
+        dtype = half if large else None
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype or torch.float32, device_map=device, output_loading_info=True
+    )
+    if report["missing_keys"]:  # transformers would fill them with random numbers
+        raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
+    return model, tokenizer
+
+
+def _merged(model: Any, adapter: str) -> Any:
+    import peft
+
+    try:
+        tuned = peft.PeftModel.from_pretrained(model, adapter)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise JudgelabError(
+            f"Cannot put the adapter {adapter} on this model ({str(error).splitlines()[0]}). "
+            "Name a PEFT folder or hub id that was trained for it."
+        ) from None
+    # In float64 the merged weights, and so the store's keys, are the same on every processor.
+    for name, parameter in tuned.named_parameters():
+        if "lora_" in name and parameter.device.type == "cpu":
+            parameter.data = parameter.data.double()
+    return tuned.merge_and_unload()
+
+
+def _explain(source: str, error: BaseException) -> str:
+    """A short message for an error that the hub client raised and transformers wrapped."""
+    from huggingface_hub import errors
+
+    causes: list[BaseException] = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
+
+    def any_is(kind: type) -> bool:
+        return any(isinstance(cause, kind) for cause in causes)
+
+    if any_is(errors.GatedRepoError):
+        return (
+            f"{source} is gated. Accept its terms at huggingface.co/{source}, "
+            "then run `hf auth login`."
+        )
+    if any_is(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
+        return (
+            f"huggingface.co does not give out {source}. Check the spelling; if it is private, "
+            "run `hf auth login`."
+        )
+    if any_is(errors.LocalEntryNotFoundError) or any("Connect" in repr(c) for c in causes):
+        return (
+            f"Cannot reach huggingface.co to download {source}. Check the network or name a "
+            "local folder; the smoke profile needs neither."
+        )
+    return (
+        f"Cannot load {source} ({str(error).splitlines()[0]}). Name a whole causal language model."
+    )

@@ -1,0 +1,106 @@
+"""From a template and texts to token ids, with the rating tokens found in context."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from judgelab.corpus.pairs import ADEQUACY
+from judgelab.errors import JudgelabError
+from judgelab.judges.template import Template
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's tokens. `spans` gives each one's characters, counted from the summary's start."""
+
+    text: str
+    ids: list[int]
+    spans: list[Span]
+
+    def tokens_in(self, start: int, end: int) -> list[int]:
+        """Positions of the tokens that touch `summary[start:end]`; if it is empty, of the next."""
+        inside = [i for i, (a, b) in enumerate(self.spans) if a < end and b > start and start < end]
+        return inside or [next(i for i, (_, b) in enumerate(self.spans) if b > start)]
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Builds one tokenizer's prompts from one template."""
+
+    tokenizer: Any
+    template: Template
+
+    @cached_property
+    def rating_ids(self) -> list[int]:
+        """The token of each rating, as it follows the cue: " 4" and "4" are different tokens."""
+        text, _ = self._fill("Text.", "Text.", next(iter(self.template.criteria), ADEQUACY))
+        return self._next_tokens(text, [str(rating) for rating in self.template.ratings])
+
+    def build(self, document: str, summary: str, criterion: str) -> Prompt:
+        """The prompt, with exactly one BOS, up to the token before the rating."""
+        text, fields = self._fill(document, summary, criterion)
+        # Tokenise with a rating in place: the cue's last space may belong to the rating's token.
+        encoded = self._encode(text + str(self.template.ratings[0]), return_offsets_mapping=True)
+        origin = fields["{summary}"][0]
+        ids: list[int] = []
+        spans: list[Span] = []
+        for token, (a, b) in zip(encoded.input_ids, encoded.offset_mapping, strict=True):
+            tokens = [token]
+            if token in self._special and any(x < b and a < y for x, y in fields.values()):
+                tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
+            ids += tokens
+            spans += [(a - origin, b - origin)] * len(tokens)
+        if ids[-1] != self.rating_ids[0]:
+            raise JudgelabError("The rating merges with the summary's end. Use a longer cue.")
+        bos = self.tokenizer.bos_token_id
+        if bos is not None and ids[0] != bos:
+            ids, spans = [bos, *ids], [(-origin, -origin), *spans]
+        return Prompt(text, ids[:-1], spans[:-1])
+
+    def word_id(self, word: str) -> int | None:
+        """The token of a word in running text (mind its leading space), or None if it has more."""
+        context = self._encode("It is:").input_ids
+        *before, last = self._encode(f"It is:{word}").input_ids
+        return last if before == context else None
+
+    @cached_property
+    def _special(self) -> set[int]:
+        return {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    def _encode(self, text: str, **options: bool) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+    def _next_tokens(self, text: str, answers: list[str]) -> list[int]:
+        encoded = [self._encode(text + answer).input_ids for answer in answers]
+        shared = len(commonprefix(encoded))
+        for answer, ids in zip(answers, encoded, strict=True):
+            if len(ids) != shared + 1:
+                raise JudgelabError(
+                    f"The rating {answer} is not a single token of its own for this judge. "
+                    "Use a template whose ratings are single digits."
+                )
+        return [ids[-1] for ids in encoded]
+
+    def _fill(self, document: str, summary: str, criterion: str) -> tuple[str, dict[str, Span]]:
+        """The text, and where the user's texts lie in it. They go in last, so they stay text."""
+        frame = self.template.wording(criterion)
+        if self.template.chat:
+            if not self.tokenizer.chat_template:
+                raise JudgelabError("This judge has no chat format. Use template='plain'.")
+            turn = [{"role": "user", "content": frame}]
+            frame = self.tokenizer.apply_chat_template(
+                turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        values = {"{document}": document, "{summary}": summary}
+        text, fields = "", {}
+        for part in re.split(r"(\{document\}|\{summary\})", frame):
+            if part in values:
+                fields[part] = (len(text), len(text) + len(values[part]))
+            text += values.get(part, part)
+        return text + self.template.cue, fields

@@ -1,0 +1,64 @@
+"""Prompt templates: TOML files that turn a document, a summary and a criterion into text."""
+
+from __future__ import annotations
+
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from judgelab.errors import JudgelabError
+from judgelab.paths import DATA
+
+FOLDER = DATA / "templates"
+
+
+@dataclass(frozen=True)
+class Template:
+    """What a judge reads.
+
+    `prompt` holds `{document}` and `{summary}`, and may hold `{criterion}` and `{definition}`;
+    any other brace is plain text. `cue` ends the prompt, so that the next token is one of
+    `ratings`. With `chat`, the prompt is the user's turn and the cue starts the reply.
+    """
+
+    prompt: str
+    cue: str
+    chat: bool = False
+    ratings: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])
+    criteria: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.prompt, str) and isinstance(self.cue, str) and self.cue):
+            raise ValueError("prompt and cue must be text")
+        if self.prompt.count("{summary}") != 1:
+            raise ValueError("the prompt must hold {summary} exactly once")
+        if len(self.ratings) < 2 or list(self.ratings) != sorted(map(int, set(self.ratings))):
+            raise ValueError("ratings must be two or more whole numbers, in rising order")
+
+    def wording(self, criterion: str) -> str:
+        """The prompt for one criterion, with `{document}` and `{summary}` still to fill."""
+        if "{definition}" in self.prompt and criterion not in self.criteria:
+            raise JudgelabError(
+                f"The template does not define the criterion {criterion!r}. Use "
+                f"{' or '.join(self.criteria) or 'another template'}, or add it under [criteria]."
+            )
+        definition = self.criteria.get(criterion, "")
+        return self.prompt.replace("{definition}", definition).replace("{criterion}", criterion)
+
+
+def load_template(source: str | Path | Template) -> Template:
+    """A bundled template by name, or the user's own by path."""
+    if isinstance(source, Template):
+        return source
+    bundled = {path.stem: path for path in sorted(FOLDER.glob("*.toml"))}
+    path = bundled.get(str(source), Path(source))
+    if not path.is_file():
+        raise JudgelabError(
+            f"No template {str(source)!r}. Name a TOML file, or one of {', '.join(bundled)}."
+        )
+    try:
+        return Template(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise JudgelabError(
+            f"The template {path} is malformed: {error}. Start from {bundled['plain']}."
+        ) from None
