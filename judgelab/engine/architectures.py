@@ -1,0 +1,79 @@
+"""The one file that knows how Llama, Mistral, Qwen2, Qwen3 and Gemma-3 are put together."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+
+
+def can_replay(model: Any) -> bool:
+    """Whether the model is of a known family, and no token's state depends on later tokens."""
+    config = model.config.get_text_config()
+    rope = str(getattr(config, "rope_parameters", ""))
+    by_length = "'dynamic'" in rope or "'longrope'" in rope
+    looks_ahead = getattr(config, "use_bidirectional_attention", False)
+    return config.model_type in FAMILIES and not by_length and not looks_ahead
+
+
+def soft_capped(model: Any, logits: Tensor) -> Tensor:
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
+class Blocks:
+    """A model's own modules, called a half-block at a time with another attention function."""
+
+    def __init__(self, model: Any, attention_function: str) -> None:
+        self.model = model
+        self.decoder = getattr(model.model, "language_model", model.model)  # Gemma-3's wrapper
+        self.config = self.decoder.config
+        self.gemma = self.config.model_type == "gemma3_text"
+        self.layers = list(self.decoder.layers)
+        # Shallow copies share the weights, and leave the user's model as it was.
+        config = copy.deepcopy(self.config)
+        config._attn_implementation = attention_function
+        self.attention = [copy.copy(layer.self_attn) for layer in self.layers]
+        for module in self.attention:
+            module.config = config
+
+    def embed(self, ids: list[int]) -> Tensor:
+        return self.decoder.embed_tokens(torch.tensor([ids], device=self.model.device))
+
+    def rotations(self, stream: Tensor, start: int) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's rotary embedding for a stream that begins at position `start`."""
+        positions = torch.arange(start, start + stream.shape[1], device=stream.device)[None]
+        if not self.gemma:
+            return [self.decoder.rotary_emb(stream, positions)] * len(self.layers)
+        kinds = self.config.layer_types
+        by_kind = {kind: self.decoder.rotary_emb(stream, positions, kind) for kind in set(kinds)}
+        return [by_kind[kind] for kind in kinds]
+
+    def attn(self, layer: int, stream: Tensor, rotation: Any, **named: Any) -> Tensor:
+        """What attention adds to the stream. `named` goes to the attention function."""
+        block = self.layers[layer]
+        out, _ = self.attention[layer](
+            block.input_layernorm(stream),
+            position_embeddings=rotation,
+            attention_mask=None,
+            **named,
+        )
+        return block.post_attention_layernorm(out) if self.gemma else out
+
+    def mlp(self, layer: int, stream: Tensor) -> Tensor:
+        """What the MLP adds to the stream."""
+        block = self.layers[layer]
+        if self.gemma:
+            out = block.mlp(block.pre_feedforward_layernorm(stream))
+            return block.post_feedforward_layernorm(out)
+        return block.mlp(block.post_attention_layernorm(stream))
+
+    def logits(self, stream: Tensor, tokens: list[int] | None = None) -> Tensor:
+        """Logits of every token or, multiplied out in float32, of `tokens` alone."""
+        normed, head = self.decoder.norm(stream), self.model.lm_head
+        if tokens is None:
+            return soft_capped(self.model, head(normed).float())
+        return soft_capped(self.model, F.linear(normed.float(), head.weight[tokens].float()))

@@ -1,0 +1,65 @@
+"""The plain engine: TransformerLens, one full forward pass per variant. It is the definition."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from judgelab.engine.architectures import soft_capped
+from judgelab.engine.interface import COMPONENTS, Intervention, Reading, Variant
+from judgelab.judges.judge import Judge
+
+
+def _name(layer: int, component: str) -> str:
+    """Not `attn.hook_out`: on Gemma-3 a norm lies between that and the stream."""
+    return f"blocks.{layer}.hook_{component}_out"
+
+
+def _intervene(activation: Tensor, hook: Any, intervention: Intervention) -> Tensor:
+    activation, position = activation.clone(), intervention.site.position
+    activation[0, position] = intervention.applied_to(activation[0, position])
+    return activation
+
+
+class Hooks:
+    def __init__(self, judge: Judge) -> None:
+        self.judge = judge
+        self.bridge = judge.hooked()
+
+    def read(self, ids: list[int], start: int) -> Reading:
+        kept: dict[str, Tensor] = {}
+
+        def keep(activation: Tensor, hook: Any, name: str) -> None:
+            kept[name] = activation[0, start:].clone()
+
+        layers = range(self.judge.layers)
+        names = {part: [_name(layer, part) for layer in layers] for part in COMPONENTS}
+        names["stream"] = ["blocks.0.hook_in", *(f"blocks.{layer}.hook_out" for layer in layers)]
+        hooks = [(name, partial(keep, name=name)) for group in names.values() for name in group]
+        logits = self._forward(ids, hooks)
+        stacks = {part: torch.stack([kept[name] for name in names[part]]) for part in names}
+        stream = stacks.pop("stream")
+        return Reading(start, stacks, stream, logits)
+
+    def shifts(self, ids: list[int], variants: Sequence[Variant]) -> Tensor:
+        runs = []
+        for variant in [(), *variants]:
+            hooks = [
+                (_name(i.site.layer, i.site.component), partial(_intervene, intervention=i))
+                for i in variant
+            ]
+            runs.append(self._forward(ids, hooks)[self.judge.rating_ids].cpu())
+        logits = torch.stack(runs)
+        return logits[1:] - logits[0]
+
+    @torch.no_grad()
+    def decode(self, stream: Tensor) -> Tensor:
+        logits = self.bridge.unembed(self.bridge.ln_final(stream.reshape(1, -1, stream.shape[-1])))
+        return soft_capped(self.judge.model, logits.float()).reshape(*stream.shape[:-1], -1)
+
+    @torch.no_grad()
+    def _forward(self, ids: list[int], hooks: list) -> Tensor:
+        tokens = torch.tensor([ids], device=self.judge.model.device)
+        return self.bridge.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1].float().clone()

@@ -1,0 +1,80 @@
+"""The two measures of a rating, the paper's filters on pairs, and the effect of a patch.
+
+With z the last position's logits:
+
+    expected    X = sum of r * p(r), with p the softmax of z over the rating tokens alone
+    logit_diff  X = z[top rating of the clean run] - z[top rating of the corrupt run]
+
+    effect = (patched - corrupt) / (clean - corrupt)
+
+An effect of 1 restores the clean rating, and 0 changes nothing. Effects are not clipped. Where
+clean and corrupt are within 1e-6 of each other, which only `min_gap=0` lets through, it is NaN.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+
+METRICS = ("expected", "logit_diff")
+BASELINE = [
+    *(f"{side}_{metric}" for metric in METRICS for side in ("clean", "corrupt")),
+    *("clean_mass", "corrupt_mass", "rated", "flips"),
+]
+
+
+class Contrast:
+    """The clean and the corrupt run of one pair, from their logits over the vocabulary."""
+
+    def __init__(self, judge: Judge, clean: Tensor, corrupt: Tensor) -> None:
+        logits = torch.stack([clean, corrupt]).cpu().double()
+        if not logits[:, judge.rating_ids].isfinite().all():
+            raise JudgelabError(
+                f"The logits of {judge.name} overflow. Load it with dtype='float32'."
+            )
+        self.ratings = torch.tensor(judge.ratings, dtype=torch.float64)
+        self.clean, self.corrupt = logits[:, judge.rating_ids]
+        self.mass = logits.softmax(-1)[:, judge.rating_ids].sum(-1).tolist()
+        self.rated = set(logits.argmax(-1).tolist()) <= set(judge.rating_ids)
+
+    def measure(self, metric: str, logits: Tensor) -> Tensor:
+        """X for rating logits of shape [..., ratings]."""
+        if metric == "expected":
+            return logits.softmax(-1) @ self.ratings
+        return logits[..., self.clean.argmax()] - logits[..., self.corrupt.argmax()]
+
+    def baseline(self) -> dict[str, Any]:
+        """All that the filters need, under the names in `BASELINE`."""
+        values = [self.measure(m, z).item() for m in METRICS for z in (self.clean, self.corrupt)]
+        flips = bool(self.clean.argmax() != self.corrupt.argmax())
+        return dict(zip(BASELINE, [*values, *self.mass, self.rated, flips], strict=True))
+
+
+def check_filter(metric: str, min_gap: float) -> None:
+    if metric not in METRICS:
+        raise JudgelabError(f"Unknown metric {metric!r}. Use 'expected' or 'logit_diff'.")
+    if not min_gap >= 0:
+        raise JudgelabError(f"min_gap is {min_gap}. Use 0, which keeps every pair, or more.")
+
+
+def why_dropped(baseline: Mapping[str, Any], metric: str, min_gap: float) -> str | None:
+    """The first of the paper's filters that a pair fails, if any."""
+    if min_gap == 0:
+        return None
+    if not baseline["rated"]:
+        return "the likeliest token is not a rating"
+    if metric == "logit_diff" and not baseline["flips"]:
+        return "the top rating does not change"
+    if abs(baseline[f"clean_{metric}"] - baseline[f"corrupt_{metric}"]) < min_gap:
+        return f"the gap is under {min_gap:g}"
+    return None
+
+
+def effect(clean: pd.Series, corrupt: pd.Series, patched: pd.Series) -> pd.Series:
+    gap = clean - corrupt
+    return (patched - corrupt) / gap.where(gap.abs() > 1e-6)

@@ -1,0 +1,115 @@
+"""Causal tracing: in the corrupt run, put back one component's clean output at one position.
+
+    effect = (patched - corrupt) / (clean - corrupt)
+
+`metrics.py` defines the measures and the filters.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from judgelab.corpus.pairs import Pair
+from judgelab.engine.interface import COMPONENTS, Intervention, Site
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.methods.alignment import anchors, counterparts
+from judgelab.methods.metrics import METRICS, Contrast, effect, why_dropped
+from judgelab.methods.sweep import LABELS, Method, Runner, sweep
+
+_PLACE = ["layer", "component", "anchor", "offset", "on_edit"]
+_COLUMNS = [*_PLACE, *(f"patched_{metric}" for metric in METRICS), "same_length"]
+
+
+@dataclass(frozen=True)
+class _Tracer:
+    at: str
+    width: int
+    layers: list[int]
+    components: list[str]
+    min_gap: float
+
+    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
+        clean, corrupt = runner.judge.prompts(pair)
+        last, edited = len(corrupt.ids) - 1, anchors(pair, corrupt)
+        if self.at == "last":
+            places = [(last, 0)]
+            partner: dict[int, int | None] = {last: len(clean.ids) - 1}
+        else:
+            places = [(a, n) for a in edited for n in range(self.width) if a + n <= last]
+            matches = counterparts(clean.ids, corrupt.ids)
+            partner = {a + n: matches[a + n] for a, n in places}
+        sources = {position: match for position, match in partner.items() if match is not None}
+        before = runner.read_clean(clean, min(sources.values(), default=len(clean.ids) - 1))
+        after = runner.engine.read(corrupt.ids, min(sources, default=last))
+        contrast = Contrast(runner.judge, before.logits, after.logits)
+        baseline = contrast.baseline() | {"same_length": len(clean.ids) == len(corrupt.ids)}
+        if not places or all(why_dropped(baseline, metric, self.min_gap) for metric in METRICS):
+            return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
+
+        # Windows overlap, so each site is patched once and then listed under every anchor.
+        sites = [Site(*site) for site in product(self.layers, self.components, sources)]
+        donors = [before.at(Site(s.layer, s.component, sources[s.position])) for s in sites]
+        variants = [[Intervention(s, "replace", d)] for s, d in zip(sites, donors, strict=True)]
+        logits = contrast.corrupt + runner.engine.shifts(corrupt.ids, variants)
+        rows, listed = [], []
+        for (anchor, offset), layer, part in product(places, self.layers, self.components):
+            rows.append((layer, COMPONENTS.index(part), anchor, offset, anchor + offset in edited))
+            listed.append(Site(layer, part, anchor + offset))
+        table = pd.DataFrame(rows, columns=_PLACE, dtype=float)
+        for metric in METRICS:
+            patched = dict(zip(sites, contrast.measure(metric, logits).tolist(), strict=True))
+            table[f"patched_{metric}"] = [patched.get(site, np.nan) for site in listed]
+        return table.assign(**baseline)
+
+
+def trace(
+    judge: Judge,
+    pairs: Iterable[Pair] | Pair,
+    at: str = "last",
+    *,
+    metric: str = "expected",
+    min_gap: float = 0.05,
+    width: int = 6,
+    layers: Iterable[int] | None = None,
+    components: Iterable[str] = COMPONENTS,
+    engine: str | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """One row per pair and site, with the metric's `clean`, `corrupt` and `patched` values.
+
+    `at="last"` patches each prompt's last position. `at="window"` patches, one at a time, the
+    `width` positions from each edited token on: `anchor` is that token's place in the corrupt
+    prompt, and `on_edit` says whether the patched position is itself edited. An inserted token
+    has no clean output, so its effect is NaN. `layers` and `components` narrow the sweep.
+    """
+    chosen = sorted({int(layer) for layer in (range(judge.layers) if layers is None else layers)})
+    parts = sorted({components} if isinstance(components, str) else set(components))
+    if at not in ("last", "window") or width < 1:
+        raise JudgelabError(f"Use at='last' or 'window' and a width from 1, not {at!r}, {width}.")
+    if not chosen or chosen[0] < 0 or chosen[-1] >= judge.layers:
+        raise JudgelabError(f"Choose layers from 0 to {judge.layers - 1}, not {chosen}.")
+    if not parts or not set(parts) <= set(COMPONENTS):
+        raise JudgelabError(f"Choose components from 'attn' and 'mlp', not {parts}.")
+    tracer = _Tracer(at, width if at == "window" else 1, chosen, parts, float(min_gap))
+    method = Method(f"trace-{at}", {"version": 1, **asdict(tracer)}, _COLUMNS, tracer)
+    rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
+
+    rows = _without(rows, rows.layer.isna(), "the summaries are the same")
+    if at == "window" and metric == "logit_diff" and min_gap:
+        rows = _without(rows, ~rows.same_length.astype(bool), "the prompts differ in length")
+    table = rows[LABELS + _PLACE].astype(dict.fromkeys(_PLACE, int) | {"on_edit": bool})
+    table["component"] = table.component.map(dict(enumerate(COMPONENTS))).astype(str)
+    for run in ("clean", "corrupt", "patched"):
+        table[run] = rows[f"{run}_{metric}"]
+    table["effect"] = effect(table.clean, table.corrupt, table.patched)
+    return table.reset_index(drop=True)
+
+
+def _without(rows: pd.DataFrame, unwanted: pd.Series, reason: str) -> pd.DataFrame:
+    if unwanted.any():
+        rows.attrs["dropped"][reason] = rows.pair_id[unwanted].nunique()
+    return rows[~unwanted]

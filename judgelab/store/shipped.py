@@ -1,0 +1,33 @@
+"""Tables that ship with the package, one file per sweep, and the note on where they came from."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from judgelab.paths import DATA
+from judgelab.store.shards import Store, read_table, write_table
+
+FOLDER = DATA / "results"
+
+
+def find(sweep: str) -> pd.DataFrame | None:
+    """The shipped table of a sweep. `JUDGELAB_SHIPPED=0` hides them all."""
+    hidden = os.environ.get("JUDGELAB_SHIPPED") == "0"
+    return None if hidden else read_table(FOLDER / f"{sweep}.parquet")
+
+
+def provenance() -> str:
+    return (FOLDER / "provenance.txt").read_text(encoding="utf-8").strip()
+
+
+def ship(store: Store, note: str, folder: Path = FOLDER) -> None:
+    """Put all that `store` holds in place of the shipped tables."""
+    outdated = set(folder.glob("*.parquet"))
+    for sweep in sorted(store.folder.iterdir()):
+        if shards := store.tables(sweep.name):
+            write_table(pd.concat(shards), folder / f"{sweep.name}.parquet")
+            outdated.discard(folder / f"{sweep.name}.parquet")
+    for path in outdated:
+        path.unlink()
+    (folder / "provenance.txt").write_text(f"{note}\n", encoding="utf-8")

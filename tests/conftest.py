@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import judgelab as jl
+from judgelab.judges.template import load_template
+from judgelab.judges.tiny import tiny_model, tiny_tokenizer
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+SHARED = Path(__file__).parents[2] / "shared/data"
+WINDOWED = {"sliding_window": 12}
+FAMILIES = {
+    "llama": {},
+    "mistral": WINDOWED,
+    "qwen2": {**WINDOWED, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {},
+    "gemma3_text": {
+        **WINDOWED,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 24,
+    },
+}
+
+
+def family_model(family):
+    """Three random layers. Norms and biases are random too, so that skipping one shows."""
+    if family == "gemma3":
+        from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+        text = family_model("gemma3_text").config.to_dict()
+        torch.manual_seed(0)
+        config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+        model = Gemma3ForConditionalGeneration(config).eval()
+    else:
+        model = tiny_model(family, num_hidden_layers=3, **FAMILIES.get(family, {}))
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.requires_grad_(False).parameters():
+        if parameter.ndim == 1:
+            parameter += 0.3 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def make_judge(tokenizer):
+    return lambda family: jl.Judge(family, family_model(family), tokenizer, load_template("pocket"))
+
+
+@pytest.fixture
+def judge(make_judge):
+    return make_judge("llama")
+
+
+@pytest.fixture(scope="session")
+def pocket():
+    return jl.load_judge("pocket", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    """Edits that keep the length, lengthen, shorten and insert, over two documents."""
+    ferry = "The ferry left the port on Monday with 40 people. It came back at night."
+    match = "The club won the match on Friday. The coach praised her team."
+    left, won = "The ferry left on Monday with 40 people.", "The club won the match on Friday."
+    return jl.Pairs(
+        [
+            jl.Pair("number", "ferry", ferry, left, left.replace("40", "70")),
+            jl.Pair("typo", "ferry", ferry, left, left.replace("people", "poeple")),
+            jl.Pair("cut", "match", match, won, won.replace("the match ", "")),
+            jl.Pair("not", "match", match, won, won.replace("won", "never won")),
+        ]
+    )
