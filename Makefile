@@ -1,0 +1,61 @@
+# Each target builds the environment it needs: .venv/, or the conda one if it is active.
+.DEFAULT_GOAL := help
+.PHONY: help reproduce test check train lab publish lock
+
+PYTHON := python3
+ifeq ($(CONDA_DEFAULT_ENV),judgelab)
+ENV := $(CONDA_PREFIX)
+else
+ENV := .venv
+endif
+BIN := $(ENV)/bin
+READY := $(ENV)/.judgelab-ready
+TOOLS := $(ENV)/.judgelab-tools
+
+# Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
+KNOWN := NB PROFILE JUDGE PAIRS DATA STEPS PYTHON
+GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
+ifneq ($(filter-out $(KNOWN),$(GIVEN)),)
+$(error Unknown parameter $(filter-out $(KNOWN),$(GIVEN)). Use one of $(KNOWN))
+endif
+option = $(if $(filter $(1),$(GIVEN)),$(if $($(1)),--$(2)="$$$(1)"))
+
+help: ## Show this list
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+
+reproduce: $(READY) ## Run the notebooks into runs/ [NB=03 PROFILE=smoke JUDGE=id PAIRS=file DATA=folder]
+	@$(BIN)/judgelab reproduce $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,JUDGE,judge) $(call option,PAIRS,pairs) $(call option,DATA,data)
+
+lab: $(READY) ## Open the notebooks in JupyterLab
+	@$(BIN)/judgelab lab
+
+check: $(TOOLS) ## Lint, types and unit tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -m "not notebooks"
+
+test: check ## All of check, then run the notebooks and compare their outputs
+	$(BIN)/pytest -m notebooks
+
+train: $(READY) ## Train the pocket adapter into runs/train [DATA=folder STEPS=n]
+	@$(BIN)/judgelab train $(call option,DATA,data) $(call option,STEPS,steps)
+
+publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures
+	@$(BIN)/judgelab publish
+
+lock: $(BIN)/python ## Bring requirements.lock in line with pyproject.toml
+	$(BIN)/python -m pip install -q uv
+	$(BIN)/uv pip compile -q pyproject.toml --extra test --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" -o requirements.lock
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(ENV)
+
+$(READY): pyproject.toml requirements.lock | $(BIN)/python
+	@echo "Installing judgelab into $(ENV). The first time, this takes a few minutes."
+	$(BIN)/python -m pip install -q -c requirements.lock -e .
+	@touch $@
+
+$(TOOLS): $(READY)
+	$(BIN)/python -m pip install -q -c requirements.lock -e ".[test]"
+	@touch $@

@@ -1,0 +1,49 @@
+"""See how an LLM judge forms its score."""
+
+from judgelab.corpus.attacks import ATTACKS, Attack, make_pairs
+from judgelab.corpus.load import load_pairs
+from judgelab.corpus.pairs import Article, Pair, Pairs
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.judges.load import load_judge
+from judgelab.judges.template import Template
+from judgelab.methods.lens import lens
+from judgelab.methods.score import score
+from judgelab.methods.trace import trace
+from judgelab.study import stages
+from judgelab.study.intervals import Estimate, argmax, resample
+from judgelab.study.prose import account, say
+from judgelab.study.study import Study
+from judgelab.study.verdicts import Verdict, accuracy, against_control
+from judgelab.views import plot
+from judgelab.views.text import show_pair, with_tokens
+
+__all__ = [
+    "ATTACKS",
+    "Article",
+    "Attack",
+    "Estimate",
+    "Judge",
+    "JudgelabError",
+    "Pair",
+    "Pairs",
+    "Study",
+    "Template",
+    "Verdict",
+    "account",
+    "accuracy",
+    "against_control",
+    "argmax",
+    "lens",
+    "load_judge",
+    "load_pairs",
+    "make_pairs",
+    "plot",
+    "resample",
+    "say",
+    "score",
+    "show_pair",
+    "stages",
+    "trace",
+    "with_tokens",
+]

@@ -1,0 +1,67 @@
+"""The `judgelab` command: arguments in, calls out."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from judgelab.errors import JudgelabError
+from judgelab.judges.train import Recipe, train_pocket
+from judgelab.paths import NOTEBOOKS
+from judgelab.study.publish import publish
+from judgelab.study.runner import reproduce
+
+DATA_HELP = "a folder with cnndm/ and xsum/, in place of the hub"
+
+
+def _lab(options: list[str]) -> None:
+    """Open JupyterLab on the notebooks."""
+    from jupyterlab.labapp import LabApp
+
+    os.environ.setdefault("JUDGELAB_OUT", str(Path("runs/lab").resolve()))
+    os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
+    LabApp.launch_instance([str(NOTEBOOKS / "00_start_here.ipynb"), *options])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "judgelab", description="See how an LLM judge forms its score."
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    run = commands.add_parser("reproduce", help="run the notebooks, computing everything")
+    run.add_argument("--nb", dest="notebooks", help="notebooks by number or name, such as 01,03")
+    run.add_argument("--profile", default="laptop", help="laptop (default), smoke, or a TOML file")
+    run.add_argument("--judge", help="a preset, a hub id or a folder")
+    run.add_argument("--pairs", help="a file or folder of pairs, cnndm or xsum")
+    run.add_argument("--data", help=DATA_HELP)
+    run.add_argument("--out", type=Path, help="where outputs go (default: runs/<profile>)")
+    run.set_defaults(call=reproduce)
+
+    train = commands.add_parser("train", help="train the pocket adapter; a stopped run goes on")
+    train.add_argument("--data", help=DATA_HELP)
+    train.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
+    train.add_argument("--steps", type=int, default=Recipe.steps, help="default: %(default)s")
+    train.set_defaults(call=train_pocket)
+
+    lab = commands.add_parser("lab", help="open JupyterLab on the notebooks")
+    lab.add_argument("options", nargs="*", help="for JupyterLab, after --")
+    lab.set_defaults(call=_lab)
+
+    refresh = commands.add_parser("publish", help="refresh the committed notebooks and figures")
+    refresh.set_defaults(call=publish)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        options.pop("call")(**options)
+    except JudgelabError as error:
+        print(f"judgelab: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("judgelab: stopped. The same command goes on from here.", file=sys.stderr)
+        return 130
+    return 0

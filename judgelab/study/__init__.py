@@ -1,0 +1,1 @@
+"""Profiles, intervals, verdicts and the notebook runner."""

@@ -1,0 +1,111 @@
+"""95% intervals from 1,000 resamples of documents.
+
+`resample` turns a table into *draws*: a frame whose row 0 holds the observed means and whose other
+rows hold the means of one resample each. Any statistic worked out row by row is again a column of
+draws, and `Estimate` reads its value and interval.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+RESAMPLES = 1000
+DRAWS = pd.RangeIndex(RESAMPLES + 1, name="draw")
+
+
+def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> Any:
+    """Draws of the mean of `value`: a column for each group in `by`, or with none, a Series.
+
+    Tables over the same documents get the same resamples, so their differences are paired.
+    """
+    groups = [by] if isinstance(by, str) else list(by)
+    if not groups:
+        whole = resample(table.assign(whole=0), value, "whole")
+        return whole.reindex(columns=[0])[0].rename(value)
+    if table.empty:
+        return pd.DataFrame(index=DRAWS, columns=table.set_index(groups).index, dtype=float)
+    cells = table.astype({value: float}).groupby(["document_id", *groups])[value]
+    sums, counts = (part.unstack(groups, fill_value=0) for part in (cells.sum(), cells.count()))
+    size = len(sums)
+    # RandomState's stream is frozen, so the intervals are the same under every NumPy.
+    picks = np.random.RandomState(0).multinomial(size, [1 / size] * size, RESAMPLES)
+    weights = pd.DataFrame(np.vstack([np.ones(size), picks]), DRAWS, sums.index)
+    return ((weights @ sums) / (weights @ counts)).sort_index(axis=1)
+
+
+def argmax(draws: pd.DataFrame) -> pd.Series:
+    """Each draw's label of the largest column, or NaN where it has no numbers."""
+    return draws.dropna(how="all").idxmax(axis=1).reindex(draws.index) if draws.size else nothing()
+
+
+def nothing() -> pd.Series:
+    """The draws of a statistic that the data do not define."""
+    return pd.Series(np.nan, DRAWS)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """A statistic with its interval. `style` is its format, such as ".0%"."""
+
+    draws: pd.Series
+    style: str = ".2f"
+
+    @property
+    def value(self) -> float:
+        return float(self.draws.iloc[0])
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """NaN if over 1% of the resamples miss the statistic: it rests on too few documents."""
+        resamples = self.draws.iloc[1:].astype(float)
+        if resamples.isna().mean() > 0.01:
+            return math.nan, math.nan
+        low = resamples.quantile(0.025, interpolation="lower")
+        return float(low), float(resamples.quantile(0.975, interpolation="higher"))
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        if math.isnan(self.value):
+            return "undefined"
+        if math.isnan(low):
+            return f"{self.value:z{self.style}} [too few documents]"
+        return f"{self.value:z{self.style}} [{low:z{self.style}}, {high:z{self.style}}]"
+
+    def above(self, bound: float) -> Condition:
+        low, high = self.interval
+        return Condition(self, f"above {bound:{self.style}}", low > bound, high <= bound)
+
+    def below(self, bound: float) -> Condition:
+        low, high = self.interval
+        return Condition(self, f"below {bound:{self.style}}", high < bound, low >= bound)
+
+    def between(self, least: float, most: float) -> Condition:
+        low, high = self.interval
+        wanted = f"{least:{self.style}} to {most:{self.style}}"
+        return Condition(self, wanted, least <= low and high <= most, high < least or low > most)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Whether a whole interval is on the claimed side (`met`), or on the other (`refuted`)."""
+
+    estimate: Estimate
+    wanted: str
+    met: bool
+    refuted: bool
+
+    @property
+    def outcome(self) -> str:
+        return "met" if self.met else "refuted" if self.refuted else "open"
+
+
+def summarise(draws: pd.DataFrame) -> pd.DataFrame:
+    """One row per column of draws, with its `mean`, `low` and `high`."""
+    rows = [(e.value, *e.interval) for e in (Estimate(column) for _, column in draws.items())]
+    return pd.DataFrame(rows, draws.columns, ["mean", "low", "high"], float).reset_index()

@@ -1,0 +1,33 @@
+"""Computed sentences for notebooks. They show as text, whatever characters they hold."""
+
+import html
+
+import pandas as pd
+
+
+def as_html(text: str) -> str:
+    """Escaped, and with each dollar sign in its own element, where MathJax cannot pair it."""
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+class Sentences(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<p>{as_html(line)}</p>" for line in self.splitlines())
+
+
+def say(*paragraphs: str) -> Sentences:
+    return Sentences("\n".join(paragraphs))
+
+
+def account(table: pd.DataFrame) -> Sentences:
+    """How many of a sweep's pairs each filter dropped, and where its numbers came from."""
+    facts = table.attrs
+    dropped = "; ".join(f"{n} because {why}" for why, n in facts["dropped"].items()) or "none"
+    sources = "; ".join(f"{n} {where}" for where, n in facts["sources"].items()) or "none"
+    return say(
+        f"Kept {table.pair_id.nunique()} of {facts['pairs']} pairs, from "
+        f"{table.document_id.nunique()} documents. Dropped: {dropped}. Source: {sources}."
+    )

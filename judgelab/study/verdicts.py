@@ -1,0 +1,100 @@
+"""From conditions on intervals to a verdict: holds, differs, inconclusive or not run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from judgelab.study.intervals import Condition, Estimate, resample
+from judgelab.study.outputs import output_folder, write_csv
+from judgelab.study.prose import as_html
+
+MIN_ACCURACY, MIN_DOCUMENTS, MIN_PAIRS = 0.6, 20, 40
+
+
+def accuracy(scores: pd.DataFrame) -> Estimate:
+    """The share of pairs whose clean summary rates higher. A tie is a miss."""
+    return Estimate(resample(scores.assign(right=scores.clean > scores.corrupt), "right"), ".0%")
+
+
+def gate(scores: pd.DataFrame, table: pd.DataFrame) -> str:
+    """Why no claim can rest on `table`, or "" if one can."""
+    right = accuracy(scores)
+    if not right.above(MIN_ACCURACY).met:
+        return f"the judge orders {right} of pairs correctly, not clearly above {MIN_ACCURACY:.0%}"
+    pairs, documents = table.pair_id.nunique(), table.document_id.nunique()
+    if pairs < MIN_PAIRS or documents < MIN_DOCUMENTS:
+        return (
+            f"{pairs} pairs from {documents} documents pass the filters, and a verdict needs "
+            f"{MIN_PAIRS} from {MIN_DOCUMENTS}"
+        )
+    return ""
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """`obstacle` is a failed gate, and `missing` says what a claim needs that was not loaded."""
+
+    claim: str
+    judge: str
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
+    obstacle: str = ""
+    missing: str = ""
+
+    @property
+    def outcome(self) -> str:
+        if self.missing:
+            return "not run"
+        if self.obstacle or not self.conditions:
+            return "inconclusive"
+        if any(condition.refuted for condition in self.conditions.values()):
+            return "differs"
+        return "holds" if all(c.met for c in self.conditions.values()) else "inconclusive"
+
+    @property
+    def reason(self) -> str:
+        unsettled = "an interval does not lie wholly on one side" * (self.outcome == "inconclusive")
+        return self.missing or self.obstacle or unsettled
+
+    @property
+    def table(self) -> pd.DataFrame:
+        rows = [(name, str(c.estimate), c.wanted, c.outcome) for name, c in self.conditions.items()]
+        return pd.DataFrame(rows, columns=["statistic", "ours [95%]", "needed", "condition"])
+
+    def save(self, control: bool = False) -> Verdict:
+        """Write it to the run's verdicts folder, and return it to show it."""
+        facts = {"claim": self.claim, "judge": self.judge, "verdict": self.outcome}
+        facts["reason"] = self.reason
+        rows = self.table.reindex(range(max(1, len(self.conditions)))).assign(**facts)
+        name = re.sub(r"\W+", "_", self.claim) + "_control" * control
+        write_csv(rows[[*facts, *self.table]], output_folder() / "verdicts" / f"{name}.csv")
+        return self
+
+    def __repr__(self) -> str:
+        reason = f" ({self.reason})" if self.reason else ""
+        return f"{self.claim}: {self.outcome} on {self.judge}{reason}"
+
+    def _repr_html_(self) -> str:
+        rows = self.table.map(as_html).to_html(index=False, escape=False)
+        return f"<p><b>{as_html(repr(self))}</b></p>{rows if self.conditions else ''}"
+
+
+def against_control(judging: Verdict, control: Verdict) -> str:
+    """Whether a claim's pattern is particular to judging, from its verdict on both tasks."""
+    if judging.outcome == control.outcome == "holds":
+        finding = "not particular to judging: it holds with no judging in the task too"
+    elif (judging.outcome, control.outcome) == ("holds", "differs"):
+        finding = "particular to judging, as far as this control can tell: it fails there"
+    elif (judging.outcome, control.outcome) == ("differs", "holds"):
+        finding = "not particular to judging: it holds only in the task with no judging in it"
+    elif judging.outcome == control.outcome == "differs":
+        finding = "found in neither task"
+    else:
+        finding = (
+            f"not shown to be particular to judging (judging: {judging.outcome}; "
+            f"control: {control.outcome})"
+        )
+    return f"The pattern of {judging.claim} is {finding}."

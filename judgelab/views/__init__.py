@@ -1,0 +1,1 @@
+"""DataFrames in, figures and text out."""

@@ -1,0 +1,167 @@
+"""Figures: tables in, a `Chart` out. Bands and bars are 95% intervals over documents."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from judgelab.study import stages
+from judgelab.study.intervals import resample, summarise
+from judgelab.views.chart import COLOURS, PALETTE, Chart, style
+
+COMPONENTS = {"attn": "attention", "mlp": "MLP"}
+Tables = pd.DataFrame | Mapping[str, pd.DataFrame]
+Marks = Mapping[str, float] | None
+
+
+def _panels(tables: Tables) -> Mapping[str, pd.DataFrame]:
+    return {"": tables} if isinstance(tables, pd.DataFrame) else tables
+
+
+def _title(what: str, tables: Tables) -> str:
+    judge = next(iter(_panels(tables).values())).attrs.get("judge")
+    return f"{what} ({judge})" if judge else what
+
+
+def _nothing(ax: Axes) -> None:
+    ax.text(0.5, 0.5, "no pairs to show", ha="center", transform=ax.transAxes)
+    ax.set(xticks=[], yticks=[])
+
+
+def curves(
+    panels: Mapping[str, Mapping[str, pd.DataFrame]],
+    title: str,
+    label: str,
+    marks: Marks = None,
+    **axes: Any,
+) -> Chart:
+    """A panel per key, with a line per named frame of draws by layer. `marks` go in the first."""
+    table = pd.concat(
+        summarise(draws.rename_axis(columns="layer")).assign(panel=panel, line=name)
+        for panel, lines in panels.items()
+        for name, draws in lines.items()
+    )[["panel", "line", "layer", "mean", "low", "high"]]
+    with style():
+        chart = Chart(table, 3 + 4 * len(panels), 3.6, title)
+        grid = chart.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for ax, (panel, lines) in zip(grid, panels.items(), strict=True):
+            ax.set(title=panel)
+            drawn = table[table.panel == panel].dropna(subset="mean")
+            if drawn.empty:
+                _nothing(ax)
+                continue
+            if drawn["mean"].min() < 0:
+                ax.axhline(0, color="0.85", lw=1)
+            for name, shade in zip(lines, sns.color_palette("crest", len(lines)), strict=True):
+                rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
+                line = {"color": colour, "marker": "o", "ms": 4, "label": name, "legend": False}
+                sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)
+                ax.fill_between(rows.layer, rows.low, rows.high, color=colour, alpha=0.2, lw=0)
+            for (name, layer), dash in zip((marks or {}).items(), ("--", ":", "-."), strict=False):
+                if ax is grid[0] and pd.notna(layer):
+                    ax.axvline(layer, color="0.35", ls=dash, lw=1.2, label=name)
+            ax.set(xlabel="layer", ylabel=label, **axes)
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if grid[0].get_legend_handles_labels()[0]:
+            chart.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
+    return chart
+
+
+def effects_by_layer(effects: Tables, boundary: float | None = None) -> Chart:
+    """The mean effect of attention and of the MLP. A dict of tables gives a panel each."""
+    panels = {
+        panel: {
+            name: stages.by_layer(table[table.component == part], "effect")
+            for part, name in COMPONENTS.items()
+        }
+        for panel, table in _panels(effects).items()
+    }
+    marks = None if boundary is None else {"boundary": boundary - 0.5}
+    return curves(panels, _title("Effect of one patch, by layer", effects), "mean effect", marks)
+
+
+def lens_by_layer(lens: Tables, marks: Marks = None) -> Chart:
+    """The lens probability of each rating on the corrupt prompts, and of all together."""
+    panels = {}
+    for panel, table in _panels(lens).items():
+        ratings = table[table.side == "corrupt"].groupby("rating")
+        panels[panel] = {f"rating {r}": stages.by_layer(rows, "prob") for r, rows in ratings}
+        panels[panel]["any rating"] = stages.token_mass(table)
+    return curves(panels, _title("What the lens reads, by layer", lens), "probability", marks)
+
+
+def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None) -> Chart:
+    """The lens's expected rating for the clean and the corrupt prompts."""
+    ratings = stages.lens_ratings(lens)
+    lines = {
+        s: stages.by_layer(ratings[ratings.side == s], "expected") for s in ("clean", "corrupt")
+    }
+    return curves({"": lines}, _title("Where the ratings part", lens), "expected rating", marks)
+
+
+def heatmap(
+    effects: Tables, rows: str = "offset", title: str = "Mean effect of one patch"
+) -> Chart:
+    """The mean effect by layer and `rows` (any column), with a panel per component and table."""
+    named = _panels(effects)
+    table = pd.concat(
+        part.groupby(["component", rows, "layer"]).effect.mean().reset_index().assign(panel=name)
+        for name, part in named.items()
+    )
+    parts = [part for part in COMPONENTS if part in set(table.component)] or ["mlp"]
+    limit = table.effect.abs().max() if table.effect.abs().max() > 0 else 1
+    with style():
+        height = 0.5 + len(named) * (1.1 + 0.24 * max(4, table[rows].nunique()))
+        chart = Chart(table, 3 + 4 * len(parts), min(height, 30), _title(title, effects))
+        grid = chart.subplots(len(named), len(parts), squeeze=False)
+        for name, line in zip(named, grid, strict=True):
+            for part, ax in zip(parts, line, strict=True):
+                cells = table[(table.panel == name) & (table.component == part)]
+                if cells.effect.isna().all():
+                    _nothing(ax)
+                else:
+                    cells = cells.pivot(index=rows, columns="layer", values="effect")
+                    scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "cbar": False}
+                    ticks = {
+                        "xticklabels": max(1, cells.shape[1] // 10),
+                        "yticklabels": ax is line[0],
+                    }
+                    sns.heatmap(cells, ax=ax, **scale, **ticks)
+                    ax.set_facecolor("0.75")  # a cell with no value
+                    ax.tick_params(rotation=0)
+                ax.set_title(f"{name}: " * bool(name) + COMPONENTS[part])
+                ax.set_ylabel(rows if ax is line[0] else "")
+        for mesh in [mesh for ax in grid.flat for mesh in ax.collections][:1]:
+            chart.colorbar(mesh, ax=grid, label="effect", aspect=25)
+    return chart
+
+
+def scores_by_attack(scores: pd.DataFrame) -> Chart:
+    """Each attack's mean ratings, and how often the clean summary rates higher."""
+    wider = scores.assign(right=scores.clean > scores.corrupt)
+    table = pd.concat(
+        summarise(resample(wider, value, "attack")).assign(value=value)
+        for value in ("clean", "corrupt", "right")
+    )
+    with style():
+        height = min(1.6 + 0.3 * scores.attack.nunique(), 30)
+        chart = Chart(table, 11, height, _title("Ratings by kind of edit", scores))
+        ratings, right = chart.subplots(1, 2, sharey=True)
+        for value, rows in table.groupby("value"):
+            ax, colour = (right, PALETTE[0]) if value == "right" else (ratings, COLOURS[str(value)])
+            label = None if value == "right" else value
+            sns.scatterplot(
+                rows, x="mean", y="attack", color=colour, label=label, legend=False, ax=ax
+            )
+            ax.hlines(rows.attack, rows.low, rows.high, color=colour)
+            ax.grid(axis="y", color="0.92")
+            ax.set(axisbelow=True, ylabel="")
+        ratings.set(xlabel="mean expected rating")
+        right.set(xlabel="clean summary rated higher", xlim=(0, 1.02))
+        right.axvline(0.5, color="0.35", ls="--", lw=1.2, label="chance")
+        right.xaxis.set_major_formatter(PercentFormatter(1))
+        chart.legend(loc="outside right center")
+    return chart

@@ -1,0 +1,48 @@
+"""A pair as a reader sees it: both summaries with the edit marked, and its tokens by name."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from judgelab.corpus.pairs import Pair
+from judgelab.judges.judge import Judge
+from judgelab.study.prose import as_html
+
+
+def _marked(text: str, spans: list[tuple[int, int]]) -> str:
+    parts, done = [], 0
+    for start, end in spans:
+        parts += [as_html(text[done:start]), f"<mark>{as_html(text[start:end])}</mark>"]
+        done = end
+    return "".join(parts) + as_html(text[done:])
+
+
+@dataclass(frozen=True, repr=False)
+class PairView:
+    pair: Pair
+
+    def __repr__(self) -> str:
+        return f"Clean:   {self.pair.summary}\nCorrupt: {self.pair.corrupted}"
+
+    def _repr_html_(self) -> str:
+        pair = self.pair
+        return (
+            f"<p>{as_html(pair.attack)}, judged on {as_html(pair.criterion)}</p>"
+            f"<p><b>Clean:</b> {_marked(pair.summary, [e.clean for e in pair.edits])}<br>"
+            f"<b>Corrupt:</b> {_marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
+            f"<details><summary>The article</summary><p>{as_html(pair.document)}</p></details>"
+        )
+
+
+def show_pair(pair: Pair) -> PairView:
+    """Both summaries with the edit marked, above the folded article."""
+    return PairView(pair)
+
+
+def with_tokens(effects: pd.DataFrame, judge: Judge, pair: Pair) -> pd.DataFrame:
+    """One pair's window trace with a `token` column, and each position listed once."""
+    ids = judge.encode(pair)[1]
+    rows = effects[effects.pair_id == pair.id].assign(position=lambda t: t.anchor + t.offset)
+    rows = rows.drop_duplicates(["position", "layer", "component"]).sort_values("position")
+    names = [f"{judge.tokenizer.decode(ids[i])!r} {i}" for i in rows.position]
+    return rows.assign(token=pd.Categorical(names, list(dict.fromkeys(names)), ordered=True))
