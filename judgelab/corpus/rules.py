@@ -41,6 +41,10 @@ _PRONOUNS = {
     "them": "him her",
 }
 _REPORTING = set("said told added stated claimed warned reported announced confirmed".split())
+# "She said she wants" is as good as "she said she wanted".
+_STATES = set(
+    "wanted needed expected hoped believed thought feared planned knew opposed felt".split()
+)
 _SERIES = [
     en.WEEKDAYS,
     en.MONTHS,
@@ -89,7 +93,7 @@ def tense(summary: str, document: str, rng: Random) -> Iterator[Change]:
             if word.before in en.MODALS and word.text == forms["VB"]:
                 yield from replace_word(word, [forms["VBD"]], rng)
             elif (word.before in en.HAVE | en.BE and word.text == forms["VBN"]) or (
-                word in events and (len(events) > 1 or dated)
+                word in events and word.text not in _STATES and (len(events) > 1 or dated)
             ):
                 yield from replace_word(word, [forms["VBZ"]], rng)
 
@@ -180,8 +184,9 @@ def _listed_swaps(name: str, summary: str, rng: Random) -> Iterator[Change]:
 
 
 def polarity(summary: str, document: str, rng: Random) -> Iterator[Change]:
-    """A word becomes its antonym."""
-    return _listed_swaps("antonyms", summary, rng)
+    """A word becomes its antonym. "Before 38 years" is bad English, not the opposite of a fact."""
+    span = re.compile(r"after (\w+ ){1,2}(second|minute|hour|day|night|week|month|year)s?\b", re.I)
+    return (c for c in _listed_swaps("antonyms", summary, rng) if not span.match(summary, c[0]))
 
 
 def synonym(summary: str, document: str, rng: Random) -> Iterator[Change]:
