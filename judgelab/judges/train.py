@@ -36,6 +36,7 @@ class Recipe:
     decay: float = 0.4
     """The last share of the steps, over which the learning rate falls to zero."""
     seed: int = 0
+    save_every: int = 25
 
     def rate(self, step: int) -> float:
         rising, falling = (step + 1) / self.warmup, (1 - step / self.steps) / self.decay
@@ -145,7 +146,7 @@ def train(
         for name, loss in losses.items():
             average[name] = 0.97 * average.get(name, loss.item()) + 0.03 * loss.item()
         bar.set_postfix(average, refresh=False)
-        if (step + 1) % 25 == 0 or step + 1 == recipe.steps:
+        if (step + 1) % recipe.save_every == 0 or step + 1 == recipe.steps:
             state = step + 1, learned.state_dict(), optimizer.state_dict()
             torch.save(state, out / "checkpoint.part")
             (out / "checkpoint.part").replace(checkpoint)
