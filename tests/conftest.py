@@ -50,6 +50,8 @@ def family_model(family):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("JUDGELAB_OUT", str(tmp_path / "out"))
+    monkeypatch.delenv("JUDGELAB_SHIPPED", raising=False)
     return tmp_path / "cache"
 
 

@@ -1,0 +1,79 @@
+"""Replay against one full forward pass per site: python benchmarks/speed.py
+
+Prompts have 400 tokens, and the edit is 40 from the end. The baseline is the plain transformers
+model, projecting the last position alone, with no hook to slow it. It runs one pass per site of
+the last-position trace. A pass costs the same wherever the patch is, so the window's baseline is
+that time per pass, times its own number of sites.
+"""
+
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+import torch
+
+import judgelab as jl
+
+TOKENS, TAIL, REPEATS = 400, 40, 3
+
+
+def sized_pair(judge: jl.Judge, number: int, digit: int = 7) -> jl.Pair:
+    """A pair of exactly the stated size, on the `number`th sample article."""
+    words = 3 * jl.load_pairs(attacks="read_spelling").articles()[number].document.split()
+    summary = "The count was 4" + " more" * (
+        TAIL - 1 - len(judge.tokenizer.encode(judge.template.cue))
+    )
+    texts = " ".join(words[:200]), summary, summary.replace("4", str(digit))
+    pair = jl.Pair(f"{number}/{digit}", str(number), *texts)
+    pair = replace(pair, document=pair.document + " more" * (TOKENS - len(judge.encode(pair)[0])))
+    clean, corrupt = judge.encode(pair)
+    assert len(clean) == len(corrupt) == TOKENS and clean[-TAIL] != corrupt[-TAIL]
+    return pair
+
+
+def timed_trace(judge: jl.Judge, pairs: list[jl.Pair], at: str) -> tuple[float, int]:
+    """Seconds for a whole call of `trace` on an empty store, and its number of sites."""
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["JUDGELAB_CACHE"] = empty
+        start = time.perf_counter()
+        sites = len(jl.trace(judge, pairs, at=at, min_gap=0, progress=False))
+        return time.perf_counter() - start, sites
+
+
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def main() -> None:
+    os.environ["JUDGELAB_SHIPPED"] = "0"
+    judge = jl.load_judge("pocket", device="cpu")
+    pair = sized_pair(judge, 0)
+    timed_trace(judge, [pair], "last")  # warm up
+
+    many = [sized_pair(judge, number, digit) for number in range(20) for digit in (7, 9)]
+    for pairs in (many[:4], many):
+        seconds, _ = timed_trace(judge, pairs, "last")
+        print(f"{len(pairs)} pairs: {seconds:.1f} s, peak memory {peak_megabytes():.0f} MB")
+
+    ids, passes = torch.tensor([judge.encode(pair)[1]]), 2 * judge.layers
+    start = time.perf_counter()
+    with torch.no_grad():
+        for _ in range(passes):
+            judge.model(ids, use_cache=False, logits_to_keep=1)
+    one_pass = (time.perf_counter() - start) / passes
+    print(f"one pass: {1000 * one_pass / TOKENS:.2f} ms a token, {torch.get_num_threads()} threads")
+
+    for at in ("last", "window"):
+        runs = [timed_trace(judge, [pair], at) for _ in range(REPEATS)]
+        seconds, sites = statistics.median(seconds for seconds, _ in runs), runs[0][1]
+        plain = (sites + 2) * one_pass  # with the clean and the corrupt run
+        print(f"{at}: {sites} sites, {plain:.1f} s against {seconds:.2f} s: {plain / seconds:.1f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""The committed notebooks, and the runner."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import pytest
+import torch
+from nbformat.v4 import new_code_cell, new_notebook
+
+import judgelab as jl
+from judgelab.cli import main
+from judgelab.paths import DATA, ROOT
+from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
+
+every_notebook = pytest.mark.parametrize("path", find_notebooks(), ids=lambda path: path.stem)
+CLAIMS = {"BS1", "BS2", "BS3", "BS6", "BS7", "BS8", "BS12", "BS13"}
+
+
+def write_notebook(path, *sources):
+    cells = [new_code_cell("profile = 'laptop'", metadata={"tags": ["parameters"]})]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python", "language": "python"}}
+    nbformat.write(
+        new_notebook(cells=[*cells, *map(new_code_cell, sources)], metadata=metadata), path
+    )
+    return path
+
+
+@every_notebook
+def test_a_committed_notebook_was_run_in_order_and_is_clean(path):
+    """nbval passes a notebook that was never run, and cannot see a long table's hidden rows."""
+    notebook = nbformat.read(path, 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    outputs = [output for cell in code for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    for output in outputs:
+        assert output.output_type != "error" and output.get("name") != "stderr"
+        data = {
+            kind: value for kind, value in output.get("data", {}).items() if "image" not in kind
+        }
+        shown = f"{data} {output.get('text')}"
+        assert not re.search(r"widget|<td>\.\.\.</td>|id=\"T_|/(home|tmp|Users|work)/|it/s", shown)
+    assert set(notebook.metadata) == {"kernelspec", "language_info"}
+
+
+@pytest.mark.notebooks
+@every_notebook
+def test_nbval_gets_the_committed_numbers_and_verdicts(path):
+    settings = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    settings["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), str(ROOT)])
+    options = ["--nbval", "--nbval-current-env", "-p", "nbval_settings", "-q", "-x"]
+    command = [sys.executable, "-m", "pytest", *options, str(path)]
+    run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-4000:]
+
+
+@pytest.mark.notebooks
+@pytest.mark.parametrize("min_gap", [0, 99], ids=["every pair kept", "every pair dropped"])
+def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, monkeypatch, min_gap):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "no models"))
+    smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
+    profile = tmp_path / "profile.toml"
+    profile.write_text(smoke.replace("min_gap = 0", f"min_gap = {min_gap}"))
+    out = reproduce("1,2,3,4" if min_gap else None, str(profile), out=tmp_path / "run")
+    verdicts = pd.read_csv(out / "verdicts.csv")
+    assert set(verdicts.claim) >= CLAIMS
+    assert set(verdicts.query("claim != 'BS8'").verdict) == {"inconclusive"}
+    pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
+    assert pictures == tables != set()
+
+
+@pytest.mark.notebooks
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_the_gpu_gives_the_cpus_tables(tmp_path, monkeypatch):
+    """Both run in float32. Ratings and probabilities agree within 1e-3 + 0.1%."""
+    for device in ("gpu", "cpu"):
+        monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / device / "store"))
+        if device == "cpu":
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        reproduce(profile="smoke", out=tmp_path / device)
+    gpu, cpu = (sorted((tmp_path / device).glob("store/*/*.parquet")) for device in ("gpu", "cpu"))
+    assert not {path.parent.name for path in gpu} & {path.parent.name for path in cpu}
+
+    def stored(paths):
+        """A sweep's name depends on the device, so rows are matched by pair and site."""
+        parts = [pd.read_parquet(p).assign(method=p.parent.name.rsplit("-", 1)[0]) for p in paths]
+        table = pd.concat(
+            part.assign(rows=part.groupby("key").key.transform("size")) for part in parts
+        )
+        site = ["method", "key", "rows", "side", "layer", "component", "anchor", "offset", "token"]
+        return table.sort_values([*site, "prob"], ignore_index=True).sort_index(axis=1)
+
+    pd.testing.assert_frame_equal(stored(gpu), stored(cpu), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.notebooks
+def test_a_failure_is_named_and_kept_and_the_others_run(tmp_path, capsys):
+    bad = write_notebook(tmp_path / "01_bad.ipynb", "print('so far')", "1 / 0")
+    good = write_notebook(
+        tmp_path / "02_good.ipynb", "import sys; print('bar', file=sys.stderr); print(profile)"
+    )
+    assert run_notebooks([bad, good], tmp_path / "run", {"profile": "given"}, {}) == ["01_bad"]
+    assert "01_bad FAILED in cell [4]: ZeroDivisionError" in capsys.readouterr().out
+    assert "so far\\n" in (tmp_path / "run/01_bad.ipynb").read_text(encoding="utf-8")
+    outputs = nbformat.read(tmp_path / "run/02_good.ipynb", 4).cells[-1].outputs
+    assert [output.text for output in outputs] == ["given\n"]
+
+
+def test_an_unknown_notebook_parameter_is_refused(tmp_path):
+    notebook = write_notebook(tmp_path / "01.ipynb")
+    with pytest.raises(jl.JudgelabError, match="no parameter 'profil'. Use profile"):
+        run_notebooks([notebook], tmp_path / "run", {"profil": "smoke"}, {})
+
+
+def test_notebooks_are_found_by_number_or_name():
+    found = find_notebooks("3, 00 Crystallization.ipynb")
+    assert [path.stem[:2] for path in found] == ["00", "03", "04"]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--nb", "Unknown notebook 'nope'"),
+        ("--profile", "Unknown profile 'nope'"),
+        ("--judge", "Unknown judge 'nope'"),
+        ("--pairs", "There is no file nope"),
+    ],
+)
+def test_bad_input_stops_the_run_with_one_line(tmp_path, capsys, option, message):
+    assert main(["reproduce", option, "nope", "--out", str(tmp_path / "run")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
+def test_make_refuses_an_unknown_parameter_and_ignores_the_environment():
+    def make(*words):
+        settings = {"PATH": os.environ["PATH"], "DATA": "/elsewhere"}
+        command = ["make", "-n", "reproduce", *words]
+        return subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
+
+    assert "Unknown parameter JUDG. Use one of NB" in make("JUDG=x").stderr
+    assert make("NB=03").stdout.split()[-2:] == ["reproduce", '--nb="$NB"']

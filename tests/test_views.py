@@ -1,0 +1,38 @@
+"""Figures carry their numbers, and a user's text stays text."""
+
+import matplotlib as mpl
+import pandas as pd
+import pytest
+
+import judgelab as jl
+from judgelab.study.outputs import output_folder
+
+HOSTILE = "=SUM(1) <img src=x> $\\frac$"
+
+
+def test_a_figure_is_saved_with_its_table_and_leaves_the_style_alone(judge, pairs):
+    before = dict(mpl.rcParams)
+    effects = jl.trace(judge, pairs, min_gap=0).assign(attack=HOSTILE)
+    chart = jl.plot.heatmap(effects, rows="attack").save("map")
+    folder = output_folder() / "figures"
+    assert {path.name for path in folder.iterdir()} == {"map.png", "map.pdf", "map.csv"}
+    assert chart._repr_png_().startswith(b"\x89PNG")
+    saved = pd.read_csv(folder / "map.csv")
+    means = effects.groupby(["component", "layer"]).effect.mean()
+    assert saved.effect.tolist() == pytest.approx(means.tolist())
+    assert set(saved.attack) == {"'" + HOSTILE}
+    assert dict(mpl.rcParams) == before
+
+
+def test_a_users_text_is_escaped_in_every_page():
+    pair = jl.Pair("p", "d", HOSTILE, f"{HOSTILE} won", f"{HOSTILE} lost", HOSTILE)
+    condition = jl.Estimate(pd.Series([1.0, 1.0])).above(0)
+    for shown in (
+        jl.show_pair(pair),
+        jl.say(HOSTILE),
+        jl.Verdict("BS0", HOSTILE, {HOSTILE: condition}),
+    ):
+        page = shown._repr_html_()
+        assert "<img" not in page and "&lt;img" in page
+        assert page.count("$") == page.count("<span>$</span>")
+    assert "<mark>lost</mark>" in jl.show_pair(pair)._repr_html_()
