@@ -66,7 +66,8 @@ def test_a_long_prompt_is_refused_or_listed_and_never_cut(judge, pairs):
     long = replace(pairs[0], id="long", document_id="long", document="word " * 300)
     with pytest.raises(jl.JudgelabError, match=r"'long' needs \d+ tokens .* at most 200. Shorten"):
         jl.score(judge, [*pairs, long])
-    assert "longer than 200 tokens: long." in repr(jl.Study("smoke", judge, pairs + [long]))
+    study = jl.Study("smoke", judge, jl.Pairs([*pairs, long]))
+    assert "longer than 200 tokens: long." in repr(study)
     with pytest.raises(jl.JudgelabError, match="at most 200"):
         jl.Study("smoke", judge, jl.Pairs([long]))
 
@@ -142,7 +143,7 @@ def test_a_gated_model_a_missing_one_and_no_network_each_get_one_line(tmp_path):
     hub = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     threading.Thread(target=hub.serve_forever, daemon=True).start()
     script = """
-import huggingface_hub, judgelab as jl
+import huggingface_hub.constants, judgelab as jl
 for name in ("owner/gated", "owner/missing", "owner/offline"):
     huggingface_hub.constants.HF_HUB_OFFLINE = "offline" in name
     try:

@@ -115,7 +115,7 @@ def test_a_failure_is_named_and_kept_and_the_others_run(tmp_path, capsys):
 
 def test_an_unknown_notebook_parameter_is_refused(tmp_path):
     notebook = write_notebook(tmp_path / "01.ipynb")
-    with pytest.raises(jl.JudgelabError, match="no parameter 'profil'. Use profile"):
+    with pytest.raises(jl.JudgelabError, match=r"no parameter 'profil'\. Use profile"):
         run_notebooks([notebook], tmp_path / "run", {"profil": "smoke"}, {})
 
 

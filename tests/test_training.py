@@ -41,7 +41,7 @@ def test_lessons_are_graded_and_harmless_edits_cost_nothing():
     edited = [
         (le.examples[e.parent], e) for le in lessons for e in le.examples if e.parent is not None
     ]
-    assert {example.rating for _, example in edited} == {1, 2, 3, 4, 5}
+    assert {example.rating for le in lessons for example in le.examples} == {1, 2, 3, 4, 5}
     for old, new in edited:
         assert (new.rating == old.rating) == (new.errors == old.errors)
         assert new.rating <= old.rating

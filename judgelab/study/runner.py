@@ -13,6 +13,7 @@ import nbformat
 import pandas as pd
 
 from judgelab.corpus.load import load_pairs
+from judgelab.corpus.news import NEWS
 from judgelab.errors import JudgelabError
 from judgelab.judges.load import check_judge
 from judgelab.paths import NOTEBOOKS
@@ -116,6 +117,8 @@ def reproduce(
     chosen, settings = find_notebooks(notebooks), load_profile(profile)
     load_pairs(pairs or settings.pairs, data=data)  # bad input stops the run before it starts
     check_judge(judge or settings.judge)
+    if data and (pairs or settings.pairs) not in NEWS:
+        print(f"DATA is not read: it serves PAIRS={' and PAIRS='.join(NEWS)} alone.")
     changed = [re.sub(r"[^\w.-]+", "-", Path(name).name) for name in (judge, pairs) if name]
     out = out or Path("runs", settings.name, "+".join(changed))
     given = {"profile": profile, "judge": judge, "pairs": pairs, "data": data}
