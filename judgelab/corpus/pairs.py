@@ -140,7 +140,7 @@ class Pairs(Sequence[Pair]):
         left = sorted((p for p in self if p.document_id in names), key=lambda p: digest(p.id))
         attacks: Counter[str] = Counter()
         sources: Counter[str] = Counter()
-        chosen = set()
+        chosen: set[str] = set()
         while left and len(chosen) < size:
             pair = min(left, key=lambda p: (attacks[p.attack], sources[p.document_id]))
             left.remove(pair)

@@ -26,7 +26,8 @@ class Pack:
 
 def pack(lesson: Lesson, prompter: Prompter) -> Pack:
     nodes: dict[tuple[int, int], int] = {}  # (parent's index, token) -> index
-    ends, wrong, next_token = [], {}, {}
+    wrong: dict[int, bool] = {}
+    ends, next_token = [], {}
     for example in lesson.examples:
         prompt = prompter.build(lesson.document, example.summary, example.criterion)
         path = [-1]

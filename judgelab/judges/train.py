@@ -29,7 +29,7 @@ from judgelab.judges.prompts import Prompter
 
 @dataclass(frozen=True)
 class Recipe:
-    steps: int = 1200
+    steps: int = 1600
     rank: int = 8
     learning_rate: float = 6e-4
     warmup: int = 20

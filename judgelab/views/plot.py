@@ -1,7 +1,7 @@
 """Figures: tables in, a `Chart` out. Bands and bars are 95% intervals over documents."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import seaborn as sns
@@ -13,7 +13,7 @@ from judgelab.study.intervals import resample, summarise
 from judgelab.views.chart import COLOURS, PALETTE, Chart, style
 
 COMPONENTS = {"attn": "attention", "mlp": "MLP"}
-Tables = pd.DataFrame | Mapping[str, pd.DataFrame]
+Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
 Marks = Mapping[str, float] | None
 
 
