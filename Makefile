@@ -13,7 +13,9 @@ READY := $(ENV)/.judgelab-ready
 TOOLS := $(ENV)/.judgelab-tools
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
-KNOWN := NB PROFILE JUDGE PAIRS DATA STEPS PYTHON
+TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA
+TAKES_train := DATA STEPS
+KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(KNOWN),$(GIVEN)),)
 $(error Unknown parameter $(filter-out $(KNOWN),$(GIVEN)). Use one of $(KNOWN))

@@ -72,11 +72,12 @@ def test_a_long_prompt_is_refused_or_listed_and_never_cut(judge, pairs):
         jl.Study("smoke", judge, jl.Pairs([long]))
 
 
-def test_every_token_of_a_split_word_is_an_anchor(judge, pairs):
-    prompt = judge.prompts(pairs[1])[1]
-    tokens = [prompt.ids[position] for position in anchors(pairs[1], prompt)]
-    assert len(tokens) > 1
-    assert judge.tokenizer.decode(tokens) == " poeple"
+@pytest.mark.parametrize(("number", "edited"), [("795", "795"), ("1795", "795"), ("1407", "7")])
+def test_a_split_words_tokens_are_anchors_from_the_first_that_differs(judge, number, edited):
+    pair = jl.Pair("p", "d", "Text.", "It took 1400 days.", f"It took {number} days.")
+    clean, corrupt = judge.prompts(pair)
+    tokens = [corrupt.ids[position] for position in anchors(pair, clean, corrupt)]
+    assert [judge.tokenizer.decode(token) for token in tokens] == list(edited)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, monkeyp
     smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
     profile = tmp_path / "profile.toml"
     profile.write_text(smoke.replace("min_gap = 0", f"min_gap = {min_gap}"))
-    out = reproduce("1,2,3,4" if min_gap else None, str(profile), out=tmp_path / "run")
+    out = reproduce(profile=str(profile), out=tmp_path / "run")
     verdicts = pd.read_csv(out / "verdicts.csv")
     assert set(verdicts.claim) >= CLAIMS
     assert set(verdicts.query("claim != 'BS8'").verdict) == {"inconclusive"}
@@ -148,4 +148,5 @@ def test_make_refuses_an_unknown_parameter_and_ignores_the_environment():
         return subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
 
     assert "Unknown parameter JUDG. Use one of NB" in make("JUDG=x").stderr
+    assert "Unknown parameter STEPS" in make("STEPS=5").stderr
     assert make("NB=03").stdout.split()[-2:] == ["reproduce", '--nb="$NB"']

@@ -52,7 +52,7 @@ def study():
 @pytest.fixture
 def rules(study):
     """The functions that the notebooks define, without the cells' other statements."""
-    names = {**vars(stages), "jl": jl, "pd": pd, "permutations": itertools.permutations}
+    names = {**vars(stages), "jl": jl, "np": np, "pd": pd, "permutations": itertools.permutations}
     names |= {"study": study, "criteria": ["Readability", "Adequacy"], "stages": stages}
     for path in NOTEBOOKS.glob("*.ipynb"):
         code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
@@ -157,6 +157,8 @@ def test_what_is_picked_on_one_half_is_tested_on_the_other(rules, study):
     stages_apart = mixed(effects([1, 0, 0], [0, 1, 0]), effects([0, 1, 0], [0, 0, 1]))
     assert rules["bs1"](study, stages_apart).outcome == "differs"
     assert rules["bs6"](study, mixed(effects([], [1, 0]), effects([], [0, 1]))).outcome == "differs"
+    agreed = mixed(effects([], [0.4, -0.3]), effects([], [0.3, -0.4]))
+    assert rules["bs6"](study, agreed).outcome == "holds"
 
 
 @pytest.mark.parametrize(
@@ -187,9 +189,16 @@ def test_bs7(rules, spreading, outcome):
     assert (alone.outcome, alone.reason) == ("inconclusive", "no pair is judged on Readability")
 
 
-def test_estimates_are_shared_between_judges_that_pass_the_gate(study):
-    for name, scores in (("a", GOOD), ("b", GOOD.assign(clean=1.0)), ("c", GOOD)):
+def test_one_pair_per_document_still_fills_the_samples(judge):
+    single = jl.Pairs(jl.Pair(str(n), str(n), f"Text {n}.", "A.", "B.") for n in range(300))
+    study = jl.Study("laptop", judge, single)
+    assert len(study.sample("last")) == study.profile.samples["last"]
+
+
+def test_judges_share_their_latest_estimates_and_a_failed_gate_leaves_none(study):
+    for name, scores in (("a", GOOD), ("b", GOOD), ("b", GOOD.assign(clean=1.0)), ("c", GOOD)):
         study.judge = jl.Judge(name, None, None, study.judge.template)
         study.scores = scores
         found = study.across_judges("BS8", spanning(ord(name), 200), GOOD)
+    assert repr(found.pop("b")) == "undefined"
     assert {name: estimate.value for name, estimate in found.items()} == {"a": 97, "c": 99}

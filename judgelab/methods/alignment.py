@@ -7,13 +7,18 @@ from judgelab.corpus.pairs import Pair
 from judgelab.judges.prompts import Prompt
 
 
-def anchors(pair: Pair, corrupt: Prompt) -> list[int]:
-    """Every token of an edited word; for a deletion, the token that follows it."""
+def anchors(pair: Pair, clean: Prompt, corrupt: Prompt) -> list[int]:
+    """Every token of an edited word; for a deletion, the token that follows it.
+
+    None lies before the prompts first differ. The "1" of 14 -> 17 is the same in both runs, so
+    its effect would be 0 by construction.
+    """
+    first = min(len(commonprefix([clean.ids, corrupt.ids])), len(corrupt.ids) - 1)
     spans = []
     for edit in pair.edits:
         start, end = edit.corrupt  # a space at the end belongs to the next word's token
         spans.append((start, start + len(pair.corrupted[start:end].rstrip())))
-    return sorted({position for span in spans for position in corrupt.tokens_in(*span)})
+    return sorted({max(first, position) for span in spans for position in corrupt.tokens_in(*span)})
 
 
 def counterparts(clean: list[int], corrupt: list[int]) -> list[int | None]:

@@ -34,7 +34,7 @@ class _Tracer:
 
     def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
         clean, corrupt = runner.judge.prompts(pair)
-        last, edited = len(corrupt.ids) - 1, anchors(pair, corrupt)
+        last, edited = len(corrupt.ids) - 1, anchors(pair, clean, corrupt)
         if self.at == "last":
             places = [(last, 0)]
             partner: dict[int, int | None] = {last: len(clean.ids) - 1}

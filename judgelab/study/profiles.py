@@ -13,7 +13,10 @@ SWEEPS = ("score", "last", "edit", "window", "control")
 
 @dataclass(frozen=True)
 class Profile:
-    """`samples` gives each of `SWEEPS` its number of pairs, from at most `documents` documents."""
+    """`samples` gives each of `SWEEPS` its number of pairs.
+
+    They come from `documents` documents, or from more if those have too few for "last".
+    """
 
     name: str
     judge: str

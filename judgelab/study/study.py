@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge
 from judgelab.methods.score import score
 from judgelab.store.shards import Store
-from judgelab.study.intervals import Condition, Estimate
+from judgelab.study.intervals import Condition, Estimate, nothing
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.prose import say
 from judgelab.study.verdicts import Verdict, gate
@@ -55,7 +56,11 @@ class Study:
             raise JudgelabError(
                 "No pair has an error in it. Add pairs whose attack is not harmless."
             )
-        self.pairs = errors.sample(self.profile.samples["score"], self.profile.documents)
+        # Where documents have few pairs each, it takes more of them to fill the samples.
+        enough = math.ceil(self.profile.samples["last"] * len(errors.by_document()) / len(errors))
+        self.pairs = errors.sample(
+            self.profile.samples["score"], max(self.profile.documents, enough)
+        )
         documents = self.pairs.by_document()
         self.harmless = self.loaded.where(
             lambda p: p.attack == HARMLESS and p.document_id in documents and p.id not in unfit
@@ -129,11 +134,15 @@ class Study:
     def across_judges(
         self, name: str, estimate: Estimate, table: pd.DataFrame
     ) -> dict[str, Estimate]:
-        """Store an estimate that passes the gate, and get it for every judge run on these pairs."""
+        """Store an estimate, and get the latest of each judge that was run on these pairs.
+
+        It is undefined for a judge that fails the gate.
+        """
         texts = [(p.document, p.summary, p.corrupted, p.criterion) for p in self.pairs]
         store = Store(Store.default().folder / "estimates")
         key = digest(name, texts, self.profile.samples, self.min_gap)
-        if not gate(self.scores, table):
-            draws = pd.DataFrame({"judge": self.judge.name, "draws": estimate.draws})
-            store.put(key, digest(self.judge.name), draws)
+        draws = nothing() if gate(self.scores, table) else estimate.draws
+        store.put(
+            key, digest(self.judge.name), pd.DataFrame({"judge": self.judge.name, "draws": draws})
+        )
         return {rows.judge[0]: Estimate(rows.draws, estimate.style) for rows in store.tables(key)}
