@@ -1,9 +1,8 @@
 """Replay against one full forward pass per site: python benchmarks/speed.py
 
 Prompts have 400 tokens, and the edit is 40 from the end. The baseline is the plain transformers
-model, projecting the last position alone, with no hook to slow it. It runs one pass per site of
-the last-position trace. A pass costs the same wherever the patch is, so the window's baseline is
-that time per pass, times its own number of sites.
+model, projecting the last position alone, with no hook to slow it. A pass costs the same wherever
+the patch is, so a trace's baseline is the median pass, times its number of sites.
 """
 
 import os
@@ -18,7 +17,7 @@ import torch
 
 import judgelab as jl
 
-TOKENS, TAIL, REPEATS = 400, 40, 3
+TOKENS, TAIL = 400, 40
 
 
 def sized_pair(judge: jl.Judge, number: int, digit: int = 7) -> jl.Pair:
@@ -44,6 +43,14 @@ def timed_trace(judge: jl.Judge, pairs: list[jl.Pair], at: str) -> tuple[float, 
         return time.perf_counter() - start, sites
 
 
+@torch.no_grad()
+def timed_pass(judge: jl.Judge, pair: jl.Pair) -> float:
+    ids = torch.tensor([judge.encode(pair)[1]])
+    start = time.perf_counter()
+    judge.model(ids, use_cache=False, logits_to_keep=1)
+    return time.perf_counter() - start
+
+
 def peak_megabytes() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
@@ -60,19 +67,16 @@ def main() -> None:
         seconds, _ = timed_trace(judge, pairs, "last")
         print(f"{len(pairs)} pairs: {seconds:.1f} s, peak memory {peak_megabytes():.0f} MB")
 
-    ids, passes = torch.tensor([judge.encode(pair)[1]]), 2 * judge.layers
-    start = time.perf_counter()
-    with torch.no_grad():
-        for _ in range(passes):
-            judge.model(ids, use_cache=False, logits_to_keep=1)
-    one_pass = (time.perf_counter() - start) / passes
-    print(f"one pass: {1000 * one_pass / TOKENS:.2f} ms a token, {torch.get_num_threads()} threads")
-
-    for at in ("last", "window"):
-        runs = [timed_trace(judge, [pair], at) for _ in range(REPEATS)]
-        seconds, sites = statistics.median(seconds for seconds, _ in runs), runs[0][1]
+    for at, repeats in (("last", 15), ("window", 3)):
+        passes, traces = [], []
+        for _ in range(repeats):  # in turns, so that a machine's drift slows both alike
+            passes += [timed_pass(judge, pair) for _ in range(4)]
+            seconds, sites = timed_trace(judge, [pair], at)
+            traces.append(seconds)
+        one_pass, seconds = statistics.median(passes), statistics.median(traces)
         plain = (sites + 2) * one_pass  # with the clean and the corrupt run
         print(f"{at}: {sites} sites, {plain:.1f} s against {seconds:.2f} s: {plain / seconds:.1f}x")
+        print(f"  {1000 * one_pass / TOKENS:.2f} ms a token on {torch.get_num_threads()} threads")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -13,6 +14,15 @@ class Memory:
 
     keys: Tensor | None = None
     values: Tensor | None = None
+
+
+def _in_sight(
+    queries: range, keys: range, sliding_window: int | None, device: torch.device
+) -> Tensor:
+    """Whether the token at each of `queries` may attend to the one at each of `keys`."""
+    query, key = (torch.arange(span.start, span.stop, device=device) for span in (queries, keys))
+    distance = query[:, None] - key
+    return (distance >= 0) & (distance < (sliding_window or keys.stop))
 
 
 def shared_prefix_attention(
@@ -32,14 +42,21 @@ def shared_prefix_attention(
     """Each row attends to the first `start` tokens in `memory`, and to itself.
 
     `q` is [rows, heads, tail, head size]; `k` and `v` have one head per group. With `remember`,
-    row 0's keys and values take the place of those from `start` on.
+    there is one row, and its keys and values take the place of those from `start` on.
     """
     rows, heads, tail, size = q.shape
-    groups = k.shape[1]
+    groups, queries = k.shape[1], range(start, start + tail)
     keys = (k[0] if memory.keys is None else memory.keys)[:, :start]
     values = (v[0] if memory.values is None else memory.values)[:, :start]
     if remember:
         memory.keys, memory.values = torch.cat([keys, k[0]], 1), torch.cat([values, v[0]], 1)
+        causal = not start and not sliding_window  # it lets the kernel skip the unseen half
+        seen = None if causal else _in_sight(queries, range(start + tail), sliding_window, q.device)
+        k, v = memory.keys[None], memory.values[None]
+        out = F.scaled_dot_product_attention(
+            q, k, v, seen, is_causal=causal, scale=scaling, enable_gqa=True
+        )
+        return out.transpose(1, 2), None
 
     # With groups first, all rows' queries meet a group's prefix in one matrix product.
     q = (q * scaling).reshape(rows, groups, -1, size).transpose(0, 1).contiguous()
@@ -47,10 +64,8 @@ def shared_prefix_attention(
     scores = torch.cat([on_prefix, q @ k.transpose(0, 1).mT], dim=-1)
 
     first = 0 if sliding_window else start  # with no window, all of the prefix is in sight
-    query = torch.arange(start, start + tail, device=q.device).repeat(heads // groups)
-    distance = query[:, None] - torch.arange(first, start + tail, device=q.device)
-    unseen = (distance < 0) | (distance >= (sliding_window or start + tail))
-    scores[..., first:].masked_fill_(unseen, -torch.inf)
+    seen = _in_sight(queries, range(first, start + tail), sliding_window, q.device)
+    scores[..., first:].masked_fill_(~seen.repeat(heads // groups, 1), -torch.inf)
 
     weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
     out = (weights[..., :start].flatten(1, 2) @ values).view_as(q)

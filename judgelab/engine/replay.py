@@ -18,8 +18,8 @@ from judgelab.engine.attention import Memory, shared_prefix_attention
 from judgelab.engine.interface import COMPONENTS, Intervention, Reading, Variant
 from judgelab.judges.judge import Judge
 
-CHUNK = 256
-"""Tokens of a prompt read at once, which bounds the attention scores of a long one."""
+CHUNK = 512
+"""Tokens of a prompt read at once, which bounds the memory that a long one takes."""
 
 
 def _step(intervention: Intervention) -> int:
@@ -44,13 +44,11 @@ class Replay:
     def read(self, ids: list[int], start: int) -> Reading:
         known = min(start, len(commonprefix([self._ids, ids])))
         self._ids, self._reading = ids[:known], None  # true even if this read is interrupted
-        outputs, streams = [], []
-        for first in range(known, len(ids), CHUNK):
-            added, stream = self._extend(ids[first : first + CHUNK], first)
-            if first + CHUNK > start:
-                outputs.append(added[:, max(0, start - first) :])
-                streams.append(stream[:, max(0, start - first) :])
-        added, stream = torch.cat(outputs, 1), torch.cat(streams, 1)
+        chunks = [
+            self._extend(ids[first : first + CHUNK], first, skip=max(0, start - first))
+            for first in range(known, len(ids), CHUNK)
+        ]
+        added, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
         by_component = {name: added[i::2] for i, name in enumerate(COMPONENTS)}
         self._reading = Reading(start, by_component, stream, self.decode(stream[-1, -1]))
         self._ids = list(ids)
@@ -94,14 +92,21 @@ class Replay:
         named = {"memory": self._memory[layer], "start": start, "remember": remember}
         return self.blocks.attn(layer, stream, rotations[layer], **named)
 
-    def _extend(self, ids: list[int], start: int) -> tuple[Tensor, Tensor]:
-        """Run more tokens of the prompt. Gives each half-block's output, and the streams."""
+    def _extend(self, ids: list[int], start: int, skip: int) -> tuple[Tensor, Tensor]:
+        """Run more tokens of the prompt.
+
+        Gives each half-block's output and the streams, for all but the first `skip` of them.
+        """
         stream = self.blocks.embed(ids)
         rotations = self.blocks.rotations(stream, start)
-        outputs, streams = [], [stream]
-        for step in range(2 * len(self._memory)):
-            outputs.append(self._half_block(step, streams[-1], rotations, start, remember=True))
-            streams.append(streams[-1] + outputs[-1])
+        outputs, streams = [], [stream[:, skip:]]
+        for step in range(steps := 2 * len(self._memory)):
+            if step == steps - 1:  # no later token sees what the top MLP writes
+                stream, skip = stream[:, skip:], 0
+            out = self._half_block(step, stream, rotations, start, remember=True)
+            stream = stream + out
+            outputs.append(out[:, skip:].clone())  # a view would keep the skipped tokens alive
+            streams.append(stream[:, skip:].clone())
         return torch.cat(outputs), torch.cat(streams[::2])
 
     def _run(self, reading: Reading, start: int, variants: list[Variant]) -> Tensor:
