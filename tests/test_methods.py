@@ -94,6 +94,14 @@ def test_the_window_covers_six_offsets_and_an_inserted_token_has_no_effect(judge
     assert window.query("pair_id != 'not'").effect.notna().all()
 
 
+def test_one_lens_sweep_reads_ratings_and_words_together(judge, pairs):
+    both = jl.lens(judge, pairs, tokens=[*judge.ratings, " the"], min_gap=0)
+    for tokens in (None, [" the"]):
+        alone = jl.lens(judge, pairs, tokens=tokens, min_gap=0)
+        part = both[both.rating.isin(alone.rating)].infer_objects().reset_index(drop=True)
+        pd.testing.assert_frame_equal(part, alone)
+
+
 def test_the_lens_starts_at_the_embedding_and_reads_other_words(judge, pairs):
     words = jl.lens(judge, pairs[0], tokens=[" the", " of"], min_gap=0)
     assert set(words.layer) == {-1, 0, 1, 2}

@@ -24,6 +24,13 @@ def test_a_figure_is_saved_with_its_table_and_leaves_the_style_alone(judge, pair
     assert dict(mpl.rcParams) == before
 
 
+def test_a_log_scale_has_readable_labels():
+    draws = pd.DataFrame([[1e-6, 1e-3]] * 2)
+    chart = jl.plot.curves({"": {"line": draws}}, "title", "probability", yscale="log")
+    chart._repr_png_()
+    assert "1e\N{MINUS SIGN}04" in [label.get_text() for label in chart.axes[0].get_yticklabels()]
+
+
 def test_a_users_text_is_escaped_in_every_page():
     pair = jl.Pair("p", "d", HOSTILE, f"{HOSTILE} won", f"{HOSTILE} lost", HOSTILE)
     condition = jl.Estimate(pd.Series([1.0, 1.0])).above(0)

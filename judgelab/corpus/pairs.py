@@ -22,6 +22,11 @@ HARMLESS = "harmless"
 _PIECE = re.compile(r"\w+(?:['’.,]\w+)*|\s+|.")
 
 
+def pairs_from(pairs: int, documents: int) -> str:
+    """Such as "2 pairs from 1 document"."""
+    return f"{pairs} pair{'s' * (pairs != 1)} from {documents} document{'s' * (documents != 1)}"
+
+
 def digest(*parts: object) -> str:
     """A short hash of JSON values, the same in every process and on every machine."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
@@ -113,7 +118,7 @@ class Pairs(Sequence[Pair]):
 
     def __repr__(self) -> str:
         skipped = "".join(f"; {count} skipped ({why})" for why, count in self.skipped.items())
-        return f"{len(self)} pairs from {len(self.by_document())} documents{skipped}"
+        return pairs_from(len(self), len(self.by_document())) + skipped
 
     def where(self, keep: Callable[[Pair], bool]) -> Pairs:
         """The pairs that `keep` accepts."""

@@ -41,7 +41,7 @@ def lens(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,
     *,
-    tokens: Iterable[str] | None = None,
+    tokens: Iterable[str | int] | None = None,
     metric: str = "expected",
     min_gap: float = 0.05,
     engine: str | None = None,
@@ -50,13 +50,18 @@ def lens(
     """One row per pair, `side`, `layer` and `rating`, with that rating token's `prob`.
 
     With `tokens`, the `rating` column holds those words. Each must be one token, and a word in
-    running text starts with its space: " good". `metric` and `min_gap` choose the pairs.
+    running text starts with its space: " good". A number among them is that rating.
+    `metric` and `min_gap` choose the pairs.
     """
     names: list = judge.ratings
     ids = judge.rating_ids
     if tokens is not None:
         names = [tokens] if isinstance(tokens, str) else list(dict.fromkeys(tokens))
-        found = {word: judge.prompter.word_id(word) for word in names}
+        ratings = dict(zip(judge.ratings, ids, strict=True))
+        found = {
+            name: judge.prompter.word_id(name) if isinstance(name, str) else ratings.get(name)
+            for name in names
+        }
         ids = [token for token in found.values() if token is not None]
         if not ids or len(ids) < len(names):
             split = [word for word, token in found.items() if token is None]

@@ -4,6 +4,8 @@ import html
 
 import pandas as pd
 
+from judgelab.corpus.pairs import pairs_from
+
 
 def as_html(text: str) -> str:
     """Escaped, and with each dollar sign in its own element, where MathJax cannot pair it."""
@@ -27,7 +29,5 @@ def account(table: pd.DataFrame) -> Sentences:
     facts = table.attrs
     dropped = "; ".join(f"{n} because {why}" for why, n in facts["dropped"].items()) or "none"
     sources = "; ".join(f"{n} {where}" for where, n in facts["sources"].items()) or "none"
-    return say(
-        f"Kept {table.pair_id.nunique()} of {facts['pairs']} pairs, from "
-        f"{table.document_id.nunique()} documents. Dropped: {dropped}. Source: {sources}."
-    )
+    kept = pairs_from(table.pair_id.nunique(), table.document_id.nunique())
+    return say(f"Kept {kept}, of {facts['pairs']}. Dropped: {dropped}. Source: {sources}.")

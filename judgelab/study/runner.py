@@ -81,7 +81,7 @@ def run_notebooks(
                     dict(parameters),
                     progress_bar={"leave": False, "disable": None},
                     stderr_file=sys.stderr,
-                    extra_arguments=["--IPKernelApp.log_level=ERROR"],
+                    extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
                 )
             if any(
                 c.metadata.papermill.status != "completed" for c in nbformat.read(copy, 4).cells

@@ -55,7 +55,7 @@ def curves(
                 continue
             if drawn["mean"].min() < 0:
                 ax.axhline(0, color="0.85", lw=1)
-            for name, shade in zip(lines, sns.color_palette("crest", len(lines)), strict=True):
+            for name, shade in zip(lines, sns.color_palette("viridis", len(lines)), strict=True):
                 rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
                 line = {"color": colour, "marker": "o", "ms": 4, "label": name, "legend": False}
                 sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)
@@ -64,6 +64,9 @@ def curves(
                 if ax is grid[0] and pd.notna(layer):
                     ax.axvline(layer, color="0.35", ls=dash, lw=1.2, label=name)
             ax.set(xlabel="layer", ylabel=label, **axes)
+            if ax.get_yscale() == "log":  # the default labels are TeX, which our style leaves raw
+                ax.yaxis.set_major_formatter("{x:.0e}")
+                ax.yaxis.set_minor_formatter("")
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         if grid[0].get_legend_handles_labels()[0]:
             chart.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
