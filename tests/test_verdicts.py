@@ -202,3 +202,13 @@ def test_judges_share_their_latest_estimates_and_a_failed_gate_leaves_none(study
         found = study.across_judges("BS8", spanning(ord(name), 200), GOOD)
     assert repr(found.pop("b")) == "undefined"
     assert {name: estimate.value for name, estimate in found.items()} == {"a": 97, "c": 99}
+
+
+def test_only_a_claim_that_holds_and_fails_on_the_control_is_particular_to_judging():
+    lows = {"holds": 1, "inconclusive": -1, "differs": -3}
+    verdicts = {
+        k: jl.Verdict("BS0", "j", {"a": spanning(n, n + 2).above(0)}) for k, n in lows.items()
+    }
+    said = {(a, b): jl.against_control(verdicts[a], verdicts[b]) for a in lows for b in lows}
+    assert [key for key, text in said.items() if "is particular" in text] == [("holds", "differs")]
+    assert all(("not shown" in text) == ("inconclusive" in key) for key, text in said.items())

@@ -24,6 +24,15 @@ def test_a_figure_is_saved_with_its_table_and_leaves_the_style_alone(judge, pair
     assert dict(mpl.rcParams) == before
 
 
+def test_each_panel_draws_its_own_boundary_between_two_layers(judge, pairs):
+    effects = jl.trace(judge, pairs, min_gap=0)
+    chart = jl.plot.effects_by_layer({"a": effects, "b": effects}, boundary={"a": 1, "b": 2})
+    drawn = [
+        [x.get_xdata()[0] for x in ax.lines if x.get_label() == "boundary"] for ax in chart.axes
+    ]
+    assert drawn == [[0.5], [1.5]]
+
+
 def test_a_log_scale_has_readable_labels():
     draws = pd.DataFrame([[1e-6, 1e-3]] * 2)
     chart = jl.plot.curves({"": {"line": draws}}, "title", "probability", yscale="log")

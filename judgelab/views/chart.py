@@ -21,7 +21,7 @@ COLOURS = {
     "corrupt": PALETTE[3],
     "quality words": PALETTE[4],
     "neutral words": PALETTE[7],
-    "any rating": (0.1, 0.1, 0.1),
+    "any of them": (0.1, 0.1, 0.1),
 }
 
 

@@ -14,7 +14,8 @@ from judgelab.views.chart import COLOURS, PALETTE, Chart, style
 
 COMPONENTS = {"attn": "attention", "mlp": "MLP"}
 Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
-Marks = Mapping[str, float] | None
+Place: TypeAlias = float | Mapping[str, float]
+Marks = Mapping[str, Place] | None
 
 
 def _panels(tables: Tables) -> Mapping[str, pd.DataFrame]:
@@ -24,6 +25,10 @@ def _panels(tables: Tables) -> Mapping[str, pd.DataFrame]:
 def _title(what: str, tables: Tables) -> str:
     judge = next(iter(_panels(tables).values())).attrs.get("judge")
     return f"{what} ({judge})" if judge else what
+
+
+def _by_panel(place: Place, tables: Mapping[str, Any]) -> Mapping[str, float]:
+    return place if isinstance(place, Mapping) else {next(iter(tables)): place}
 
 
 def _nothing(ax: Axes) -> None:
@@ -38,7 +43,10 @@ def curves(
     marks: Marks = None,
     **axes: Any,
 ) -> Chart:
-    """A panel per key, with a line per named frame of draws by layer. `marks` go in the first."""
+    """A panel per key, with a line per named frame of draws by layer.
+
+    A mark is a layer of the first panel, or a dict from panel to layer.
+    """
     table = pd.concat(
         summarise(draws.rename_axis(columns="layer")).assign(panel=panel, line=name)
         for panel, lines in panels.items()
@@ -55,13 +63,14 @@ def curves(
                 continue
             if drawn["mean"].min() < 0:
                 ax.axhline(0, color="0.85", lw=1)
-            for name, shade in zip(lines, sns.color_palette("viridis", len(lines)), strict=True):
+            for name, shade in zip(lines, sns.color_palette("turbo", len(lines)), strict=True):
                 rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
                 line = {"color": colour, "marker": "o", "ms": 4, "label": name, "legend": False}
                 sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)
                 ax.fill_between(rows.layer, rows.low, rows.high, color=colour, alpha=0.2, lw=0)
-            for (name, layer), dash in zip((marks or {}).items(), ("--", ":", "-."), strict=False):
-                if ax is grid[0] and pd.notna(layer):
+            for (name, place), dash in zip((marks or {}).items(), ("--", ":", "-."), strict=False):
+                layer = _by_panel(place, panels).get(panel)
+                if layer is not None and pd.notna(layer):
                     ax.axvline(layer, color="0.35", ls=dash, lw=1.2, label=name)
             ax.set(xlabel="layer", ylabel=label, **axes)
             if ax.get_yscale() == "log":  # the default labels are TeX, which our style leaves raw
@@ -73,7 +82,7 @@ def curves(
     return chart
 
 
-def effects_by_layer(effects: Tables, boundary: float | None = None) -> Chart:
+def effects_by_layer(effects: Tables, boundary: Place | None = None) -> Chart:
     """The mean effect of attention and of the MLP. A dict of tables gives a panel each."""
     panels = {
         panel: {
@@ -82,7 +91,8 @@ def effects_by_layer(effects: Tables, boundary: float | None = None) -> Chart:
         }
         for panel, table in _panels(effects).items()
     }
-    marks = None if boundary is None else {"boundary": boundary - 0.5}
+    layers = {} if boundary is None else _by_panel(boundary, panels)
+    marks = {"boundary": {panel: layer - 0.5 for panel, layer in layers.items()}}
     return curves(panels, _title("Effect of one patch, by layer", effects), "mean effect", marks)
 
 
@@ -91,9 +101,10 @@ def lens_by_layer(lens: Tables, marks: Marks = None) -> Chart:
     panels = {}
     for panel, table in _panels(lens).items():
         ratings = table[table.side == "corrupt"].groupby("rating")
-        panels[panel] = {f"rating {r}": stages.by_layer(rows, "prob") for r, rows in ratings}
-        panels[panel]["any rating"] = stages.token_mass(table)
-    return curves(panels, _title("What the lens reads, by layer", lens), "probability", marks)
+        panels[panel] = {f"digit {r}": stages.by_layer(rows, "prob") for r, rows in ratings}
+        panels[panel]["any of them"] = stages.token_mass(table)
+    title = _title("What the lens reads on the corrupt prompts", lens)
+    return curves(panels, title, "mean probability", marks)
 
 
 def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None) -> Chart:
@@ -156,9 +167,8 @@ def scores_by_attack(scores: pd.DataFrame) -> Chart:
         for value, rows in table.groupby("value"):
             ax, colour = (right, PALETTE[0]) if value == "right" else (ratings, COLOURS[str(value)])
             label = None if value == "right" else value
-            sns.scatterplot(
-                rows, x="mean", y="attack", color=colour, label=label, legend=False, ax=ax
-            )
+            dots = {"color": colour, "label": label, "s": 110 if value == "clean" else 40}
+            sns.scatterplot(rows, x="mean", y="attack", legend=False, ax=ax, **dots)
             ax.hlines(rows.attack, rows.low, rows.high, color=colour)
             ax.grid(axis="y", color="0.92")
             ax.set(axisbelow=True, ylabel="")
