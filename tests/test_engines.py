@@ -75,6 +75,15 @@ def test_own_activations_change_nothing_and_all_clean_ones_restore(
     torch.testing.assert_close(shifts, torch.stack([0 * gap, gap]), atol=1e-4, rtol=0)
 
 
+@every_family
+@both_engines
+def test_a_site_is_what_enters_the_stream(make_judge, family, engine, pairs):
+    judge = make_judge(family)
+    reading = ENGINES[engine](judge).read(judge.encode(pairs[0])[0], 1)
+    added = reading.outputs["attn"] + reading.outputs["mlp"]
+    torch.testing.assert_close(reading.stream.diff(dim=0), added, atol=1e-4, rtol=0)
+
+
 def test_batches_chunks_and_earlier_prompts_change_nothing(judge, pairs, monkeypatch):
     ids = judge.encode(pairs[1])[1]
     sites = [Site(n, part, len(ids) - i) for i in (9, 1, 30) for n in (2, 0) for part in COMPONENTS]
