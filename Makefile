@@ -11,6 +11,8 @@ endif
 BIN := $(ENV)/bin
 READY := $(ENV)/.judgelab-ready
 TOOLS := $(ENV)/.judgelab-tools
+# Most of a test's time goes to starting Python, so two processes beat two threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
 TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA
@@ -35,10 +37,10 @@ check: $(TOOLS) ## Lint, types and unit tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -m "not notebooks"
+	$(PYTEST) -m "not notebooks"
 
 test: check ## All of check, then run the notebooks and compare their outputs
-	$(BIN)/pytest -m notebooks
+	$(PYTEST) -m notebooks
 
 train: $(READY) ## Train the pocket adapter into runs/train [DATA=folder STEPS=n]
 	@$(BIN)/judgelab train $(call option,DATA,data) $(call option,STEPS,steps)
