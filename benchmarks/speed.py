@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -34,12 +35,14 @@ def sized_pair(judge: jl.Judge, number: int, digit: int = 7) -> jl.Pair:
     return pair
 
 
-def timed_trace(judge: jl.Judge, pairs: list[jl.Pair], at: str) -> tuple[float, int]:
-    """Seconds for a whole call of `trace` on an empty store, and its number of sites."""
+def timed_trace(
+    judge: jl.Judge, pairs: list[jl.Pair], at: str, method: Callable = jl.trace
+) -> tuple[float, int]:
+    """Seconds for a whole call of `method` on an empty store, and its number of sites."""
     with tempfile.TemporaryDirectory() as empty:
         os.environ["JUDGELAB_CACHE"] = empty
         start = time.perf_counter()
-        sites = len(jl.trace(judge, pairs, at=at, min_gap=0, progress=False))
+        sites = len(method(judge, pairs, at=at, min_gap=0, progress=False))
         return time.perf_counter() - start, sites
 
 
@@ -67,15 +70,17 @@ def main() -> None:
         seconds, _ = timed_trace(judge, pairs, "last")
         print(f"{len(pairs)} pairs: {seconds:.1f} s, peak memory {peak_megabytes():.0f} MB")
 
-    for at, repeats in (("last", 15), ("window", 3)):
+    sweeps = (jl.trace, "last", 15), (jl.trace, "window", 3), (jl.knockout, "last", 15)
+    for method, at, repeats in sweeps:
         passes, traces = [], []
         for _ in range(repeats):  # in turns, so that a machine's drift slows both alike
             passes += [timed_pass(judge, pair) for _ in range(4)]
-            seconds, sites = timed_trace(judge, [pair], at)
+            seconds, sites = timed_trace(judge, [pair], at, method)
             traces.append(seconds)
         one_pass, seconds = statistics.median(passes), statistics.median(traces)
         plain = (sites + 2) * one_pass  # with the clean and the corrupt run
-        print(f"{at}: {sites} sites, {plain:.1f} s against {seconds:.2f} s: {plain / seconds:.1f}x")
+        print(f"{method.__name__} at {at}: {sites} sites")
+        print(f"  {plain:.1f} s against {seconds:.2f} s: {plain / seconds:.1f}x")
         print(f"  {1000 * one_pass / TOKENS:.2f} ms a token on {torch.get_num_threads()} threads")
 
 

@@ -7,7 +7,10 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge
 from judgelab.judges.template import Template
+from judgelab.methods.attention import attention
+from judgelab.methods.knockout import knockout
 from judgelab.methods.lens import lens
+from judgelab.methods.removal import score_without
 from judgelab.methods.score import score
 from judgelab.methods.trace import trace
 from judgelab.study import stages
@@ -34,6 +37,8 @@ __all__ = [
     "accuracy",
     "against_control",
     "argmax",
+    "attention",
+    "knockout",
     "lens",
     "load_judge",
     "load_pairs",
@@ -42,6 +47,7 @@ __all__ = [
     "resample",
     "say",
     "score",
+    "score_without",
     "show_pair",
     "stages",
     "trace",

@@ -25,7 +25,7 @@ def soft_capped(model: Any, logits: Tensor) -> Tensor:
 
 
 class Blocks:
-    """A model's own modules, called a half-block at a time with another attention function."""
+    """A model's own modules, called a part of a block at a time with another attention function."""
 
     def __init__(self, model: Any, attention_function: str) -> None:
         self.model = model
@@ -39,6 +39,7 @@ class Blocks:
         self.attention = [copy.copy(layer.self_attn) for layer in self.layers]
         for module in self.attention:
             module.config = config
+            module._modules = module._modules | {"o_proj": torch.nn.Identity()}
 
     def embed(self, ids: list[int]) -> Tensor:
         return self.decoder.embed_tokens(torch.tensor([ids], device=self.model.device))
@@ -52,15 +53,20 @@ class Blocks:
         by_kind = {kind: self.decoder.rotary_emb(stream, positions, kind) for kind in set(kinds)}
         return [by_kind[kind] for kind in kinds]
 
-    def attn(self, layer: int, stream: Tensor, rotation: Any, **named: Any) -> Tensor:
-        """What attention adds to the stream. `named` goes to the attention function."""
-        block = self.layers[layer]
+    def heads(self, layer: int, stream: Tensor, rotation: Any, **named: Any) -> Tensor:
+        """[rows, positions, heads, head size]. `named` goes to the attention function."""
         out, _ = self.attention[layer](
-            block.input_layernorm(stream),
+            self.layers[layer].input_layernorm(stream),
             position_embeddings=rotation,
             attention_mask=None,
             **named,
         )
+        return out.unflatten(-1, (self.config.num_attention_heads, -1))
+
+    def attn(self, layer: int, heads: Tensor) -> Tensor:
+        """What attention adds to the stream, given its heads' outputs."""
+        block = self.layers[layer]
+        out = block.self_attn.o_proj(heads.flatten(-2))
         return block.post_attention_layernorm(out) if self.gemma else out
 
     def mlp(self, layer: int, stream: Tensor) -> Tensor:

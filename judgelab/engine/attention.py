@@ -50,9 +50,10 @@ def shared_prefix_attention(
     values = (v[0] if memory.values is None else memory.values)[:, :start]
     if remember:
         memory.keys, memory.values = torch.cat([keys, k[0]], 1), torch.cat([values, v[0]], 1)
+        k, v = memory.keys[None], memory.values[None]
+    if remember or not start:
         causal = not start and not sliding_window  # it lets the kernel skip the unseen half
         seen = None if causal else _in_sight(queries, range(start + tail), sliding_window, q.device)
-        k, v = memory.keys[None], memory.values[None]
         out = F.scaled_dot_product_attention(
             q, k, v, seen, is_causal=causal, scale=scaling, enable_gqa=True
         )

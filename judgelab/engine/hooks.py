@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from judgelab.engine.architectures import soft_capped
-from judgelab.engine.interface import COMPONENTS, Intervention, Reading, Variant
+from judgelab.engine.interface import PARTS, Intervention, Measure, Reading, Variant
 from judgelab.judges.judge import Judge
 
 
 def _name(layer: int, component: str) -> str:
     """Not `attn.hook_out`: on Gemma-3 a norm lies between that and the stream."""
-    return f"blocks.{layer}.hook_{component}_out"
+    hook = "attn.hook_z" if component == "head" else f"hook_{component}_out"
+    return f"blocks.{layer}.{hook}"
 
 
 def _intervene(activation: Tensor, hook: Any, intervention: Intervention) -> Tensor:
-    activation, position = activation.clone(), intervention.site.position
-    activation[0, position] = intervention.applied_to(activation[0, position])
+    activation, place = activation.clone(), (0, *intervention.site.index())
+    activation[place] = intervention.applied_to(activation[place])
     return activation
 
 
@@ -28,6 +29,7 @@ class Hooks:
         self.judge = judge
         self.bridge = judge.hooked()
 
+    @torch.no_grad()
     def read(self, ids: list[int], start: int) -> Reading:
         kept: dict[str, Tensor] = {}
 
@@ -35,7 +37,9 @@ class Hooks:
             kept[name] = activation[0, start:].clone()
 
         layers = range(self.judge.layers)
-        names = {part: [_name(layer, part) for layer in layers] for part in COMPONENTS}
+        names = {part: [_name(layer, part) for layer in layers] for part in PARTS}
+        if not set(names["head"]) <= set(self.bridge.hook_dict):  # not every family has them
+            del names["head"]
         names["stream"] = ["blocks.0.hook_in", *(f"blocks.{layer}.hook_out" for layer in layers)]
         hooks = [(name, partial(keep, name=name)) for group in names.values() for name in group]
         logits = self._forward(ids, hooks)
@@ -43,6 +47,7 @@ class Hooks:
         stream = stacks.pop("stream")
         return Reading(start, stacks, stream, logits)
 
+    @torch.no_grad()
     def shifts(self, ids: list[int], variants: Sequence[Variant]) -> Tensor:
         runs = []
         for variant in [(), *variants]:
@@ -54,12 +59,35 @@ class Hooks:
         logits = torch.stack(runs)
         return logits[1:] - logits[0]
 
+    @torch.enable_grad()
+    def gradients(self, ids: list[int], measure: Measure) -> Tensor:
+        nudges: list[Tensor] = []
+
+        def nudge(activation: Tensor, hook: Any) -> Tensor:
+            nudges.append(torch.zeros_like(activation, requires_grad=True))
+            return activation + nudges[-1]
+
+        logits = self._forward(ids, [(_name(n, "head"), nudge) for n in range(self.judge.layers)])
+        value = measure(logits[self.judge.rating_ids].cpu().double())
+        return torch.cat(torch.autograd.grad(value, nudges))
+
+    @torch.no_grad()
+    def patterns(self, ids: list[int]) -> Tensor:
+        """The last position's attention weights: [layers, heads, positions]."""
+        kept: list[Tensor] = []
+
+        def keep(pattern: Tensor, hook: Any) -> None:
+            kept.append(pattern[0, :, -1].to("cpu", torch.float32, copy=True))
+
+        layers = range(self.judge.layers)
+        self._forward(ids, [(f"blocks.{layer}.attn.hook_pattern", keep) for layer in layers])
+        return torch.stack(kept)
+
     @torch.no_grad()
     def decode(self, stream: Tensor) -> Tensor:
         logits = self.bridge.unembed(self.bridge.ln_final(stream.reshape(1, -1, stream.shape[-1])))
         return soft_capped(self.judge.model, logits.float()).reshape(*stream.shape[:-1], -1)
 
-    @torch.no_grad()
     def _forward(self, ids: list[int], hooks: list) -> Tensor:
         tokens = torch.tensor([ids], device=self.judge.model.device)
         return self.bridge.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1].float().clone()

@@ -1,21 +1,36 @@
 """What an engine is asked, and what it answers. An intervention is data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from torch import Tensor
 
 COMPONENTS = ("attn", "mlp")
+"""What adds to the stream."""
+PARTS = ("head", *COMPONENTS)
+"""All that a block computes, in order."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """What one block's attention ("attn") or MLP ("mlp") adds to the stream at one position."""
+    """What one block's attention ("attn") or MLP ("mlp") adds to the stream at one position.
+
+    The component "head" is one `head`'s slice of the input to attention's output projection.
+    A position of None is all of them.
+    """
 
     layer: int
     component: str
-    position: int
+    position: int | None
+    head: int | None = None
+
+    def index(self, start: int = 0) -> tuple[int | slice, ...]:
+        """Its place in one prompt's activations, if they begin at position `start`."""
+        if (self.position or 0) < start:
+            raise IndexError(f"position {self.position or 0} was not read")
+        position = slice(None) if self.position is None else self.position - start
+        return (position,) if self.head is None else (position, self.head)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +40,15 @@ class Intervention:
     value: Tensor | float = 0.0
 
     def applied_to(self, activation: Tensor) -> Tensor | float:
-        return {"replace": self.value, "add": activation + self.value, "zero": 0.0}[self.action]
+        if self.action == "add":
+            return activation + self.value
+        return self.value if self.action == "replace" else 0.0
 
 
 Variant = Sequence[Intervention]
 """Interventions that act together in one run."""
+Measure = Callable[[Tensor], Tensor]
+"""From the rating tokens' logits to one number."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +57,14 @@ class Reading:
 
     start: int
     outputs: dict[str, Tensor]
-    """By component: [layers, positions, hidden]."""
+    """By component: [layers, positions, hidden], and for "head" [..., heads, head size]."""
     stream: Tensor
     """The embedding, then each block's output, never normed: [layers + 1, positions, hidden]."""
     logits: Tensor
     """At the last position, in float32: [vocabulary]."""
 
     def at(self, site: Site) -> Tensor:
-        if site.position < self.start:
-            raise IndexError(f"position {site.position} was not read")
-        return self.outputs[site.component][site.layer, site.position - self.start]
+        return self.outputs[site.component][site.layer][site.index(self.start)]
 
 
 class Engine(Protocol):
@@ -56,6 +73,9 @@ class Engine(Protocol):
 
     def shifts(self, ids: list[int], variants: Sequence[Variant]) -> Tensor:
         """How far each variant moves the rating tokens' logits: [variants, ratings]."""
+
+    def gradients(self, ids: list[int], measure: Measure) -> Tensor:
+        """The measure's gradient at every head: [layers, positions, heads, head size]."""
 
     def decode(self, stream: Tensor) -> Tensor:
         """The final norm and the unembedding: [..., hidden] to float32 [..., vocabulary]."""

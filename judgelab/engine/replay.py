@@ -2,7 +2,7 @@
 
 Nothing before the edited position changes, nor anything below the edited layer. So the engine
 keeps the keys and values of the prompt it read last, and reuses them as far as the next prompt
-is the same. Variants run on the tail alone, and each joins the batch at its own half-block as a
+is the same. Variants run on the tail alone, and each joins the batch at its own step as a
 copy of row 0, which has no intervention and is the batch's baseline.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from judgelab.engine.architectures import Blocks
 from judgelab.engine.attention import Memory, shared_prefix_attention
-from judgelab.engine.interface import COMPONENTS, Intervention, Reading, Variant
+from judgelab.engine.interface import PARTS, Intervention, Measure, Reading, Variant
 from judgelab.judges.judge import Judge
 
 CHUNK = 512
@@ -23,8 +23,12 @@ CHUNK = 512
 
 
 def _step(intervention: Intervention) -> int:
-    """Half-blocks in the order they run: layer 0's attention, its MLP, layer 1's attention..."""
-    return 2 * intervention.site.layer + COMPONENTS.index(intervention.site.component)
+    """Parts in the order they run: layer 0's heads, their projection, its MLP, then layer 1's."""
+    return len(PARTS) * intervention.site.layer + PARTS.index(intervention.site.component)
+
+
+def _kind(step: int) -> str:
+    return PARTS[step % len(PARTS)]
 
 
 class Replay:
@@ -37,6 +41,7 @@ class Replay:
         self.answers = judge.rating_ids
         self.budget = budget or (2**32 if judge.model.device.type == "cuda" else 2**27)
         self._memory = [Memory() for _ in self.blocks.layers]
+        self._steps = len(PARTS) * len(self._memory)
         self._ids: list[int] = []
         self._reading: Reading | None = None
 
@@ -48,9 +53,9 @@ class Replay:
             self._extend(ids[first : first + CHUNK], first, skip=max(0, start - first))
             for first in range(known, len(ids), CHUNK)
         ]
-        added, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
-        by_component = {name: added[i::2] for i, name in enumerate(COMPONENTS)}
-        self._reading = Reading(start, by_component, stream, self.decode(stream[-1, -1]))
+        *outputs, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
+        by_part = dict(zip(PARTS, outputs, strict=True))
+        self._reading = Reading(start, by_part, stream, self.decode(stream[-1, -1]))
         self._ids = list(ids)
         return self._reading
 
@@ -66,10 +71,8 @@ class Replay:
         by_start = defaultdict(list)
         for index, variant in enumerate(variants):
             if variant:
-                by_start[min(i.site.position for i in variant)].append(index)
-        reading, earliest = self._reading, min(by_start, default=len(ids) - 1)
-        if reading is None or ids != self._ids or reading.start > earliest:
-            reading = self.read(ids, earliest)
+                by_start[min(i.site.position or 0 for i in variant)].append(index)
+        reading = self._recall(ids, min(by_start, default=len(ids) - 1))
         for start, indices in by_start.items():
             indices.sort(key=lambda index: min(map(_step, variants[index])))
             size = self._batch_size(len(ids), len(ids) - start)
@@ -78,36 +81,65 @@ class Replay:
                 shifts[batch] = (logits[1:] - logits[0]).cpu()
         return shifts
 
+    @torch.enable_grad()
+    def gradients(self, ids: list[int], measure: Measure) -> Tensor:
+        """Each block runs again just before its backward pass, so one block's graph is held."""
+        reading = self._recall(ids, 0)
+        *streams, top = (stream[None].requires_grad_() for stream in reading.stream)
+        rotations = self.blocks.rotations(top, 0)
+        value = measure(self.blocks.logits(top[0, -1], self.answers).cpu().double())
+        (above,) = torch.autograd.grad(value, top)
+        slopes = torch.empty_like(reading.outputs["head"])
+        for layer, below in reversed(list(enumerate(streams))):
+            heads = self._part(len(PARTS) * layer, below, below, rotations, 0, remember=False)
+            middle = below + self.blocks.attn(layer, heads)
+            out = middle + self.blocks.mlp(layer, middle)
+            above, slope = torch.autograd.grad(out, [below, heads], above)
+            slopes[layer] = slope[0]
+        return slopes
+
+    def _recall(self, ids: list[int], start: int) -> Reading:
+        """The last reading, if it covers the prompt from `start` on, and else a new one."""
+        if self._reading is None or ids != self._ids or self._reading.start > start:
+            return self.read(ids, start)
+        return self._reading
+
     def _batch_size(self, length: int, tail: int) -> int:
         config = self.blocks.config
         floats = 3 * config.num_attention_heads * length + 4 * config.intermediate_size
         return max(1, self.budget // (4 * floats * tail))
 
-    def _half_block(
-        self, step: int, stream: Tensor, rotations: list, start: int, remember: bool = False
+    def _part(
+        self, step: int, stream: Tensor, last: Tensor, rotations: list, start: int, remember: bool
     ) -> Tensor:
-        layer, is_mlp = divmod(step, 2)
-        if is_mlp:
-            return self.blocks.mlp(layer, stream)
-        named = {"memory": self._memory[layer], "start": start, "remember": remember}
-        return self.blocks.attn(layer, stream, rotations[layer], **named)
+        """One step's output. `last` is that of the step before."""
+        layer, part = divmod(step, len(PARTS))
+        if PARTS[part] == "head":
+            named = {"memory": self._memory[layer], "start": start, "remember": remember}
+            return self.blocks.heads(layer, stream, rotations[layer], **named)
+        if PARTS[part] == "attn":
+            return self.blocks.attn(layer, last)
+        return self.blocks.mlp(layer, stream)
 
-    def _extend(self, ids: list[int], start: int, skip: int) -> tuple[Tensor, Tensor]:
+    def _extend(self, ids: list[int], start: int, skip: int) -> list[Tensor]:
         """Run more tokens of the prompt.
 
-        Gives each half-block's output and the streams, for all but the first `skip` of them.
+        Gives the outputs of each of `PARTS`, then the streams, without the first `skip` tokens.
         """
-        stream = self.blocks.embed(ids)
+        stream = out = self.blocks.embed(ids)
         rotations = self.blocks.rotations(stream, start)
         outputs, streams = [], [stream[:, skip:]]
-        for step in range(steps := 2 * len(self._memory)):
-            if step == steps - 1:  # no later token sees what the top MLP writes
-                stream, skip = stream[:, skip:], 0
-            out = self._half_block(step, stream, rotations, start, remember=True)
-            stream = stream + out
+        for step in range(self._steps):
+            if step == self._steps - 2:  # no later token sees what the top block writes
+                stream, out, skip = stream[:, skip:], out[:, skip:], 0
+            out = self._part(step, stream, out, rotations, start, remember=True)
             outputs.append(out[:, skip:].clone())  # a view would keep the skipped tokens alive
-            streams.append(stream[:, skip:].clone())
-        return torch.cat(outputs), torch.cat(streams[::2])
+            if _kind(step) != "head":
+                stream = stream + out
+            if _kind(step) == "mlp":
+                streams.append(stream[:, skip:].clone())
+        by_part = [outputs[first :: len(PARTS)] for first in range(len(PARTS))]
+        return [torch.cat(layers) for layers in (*by_part, streams)]
 
     def _run(self, reading: Reading, start: int, variants: list[Variant]) -> Tensor:
         """The rating logits of row 0 and of each variant. Variants come in order of joining."""
@@ -116,16 +148,16 @@ class Replay:
         for row, variant in enumerate(variants, 1):
             for intervention in variant:
                 due[_step(intervention)].append((row, intervention))
-        layer = joins[0] // 2
-        stream = reading.stream[layer, None, start - reading.start :]
+        layer = joins[0] // len(PARTS)
+        stream = out = reading.stream[layer, None, start - reading.start :]
         rotations = self.blocks.rotations(stream, start)
-        for step in range(2 * layer, 2 * len(self._memory)):
-            out = self._half_block(step, stream, rotations, start)
+        for step in range(len(PARTS) * layer, self._steps):
+            out = self._part(step, stream, out, rotations, start, remember=False)
             if joining := joins.count(step):
-                stream = torch.cat([stream, stream[:1].expand(joining, -1, -1)])
-                out = torch.cat([out, out[:1].expand(joining, -1, -1)])
+                stream, out = (torch.cat([rows, *[rows[:1]] * joining]) for rows in (stream, out))
             for row, intervention in due[step]:
-                place = row, intervention.site.position - start
+                place = row, *intervention.site.index(start)
                 out[place] = intervention.applied_to(out[place])
-            stream = stream + out
+            if _kind(step) != "head":
+                stream = stream + out
         return self.blocks.logits(stream[:, -1], self.answers)

@@ -51,6 +51,11 @@ class Judge:
         return self.model.config.get_text_config().num_hidden_layers
 
     @property
+    def heads(self) -> int:
+        """The attention heads of one layer."""
+        return self.model.config.get_text_config().num_attention_heads
+
+    @property
     def max_tokens(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 

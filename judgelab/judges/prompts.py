@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any
 
@@ -22,6 +23,14 @@ class Prompt:
     text: str
     ids: list[int]
     spans: list[Span]
+    origin: int = 0
+    """Where the summary starts in `text`."""
+
+    @property
+    def pieces(self) -> list[str]:
+        """Each token's text. Where several tokens share a character, the first one gets it."""
+        ends = accumulate((self.origin + end for _, end in self.spans), max, initial=0)
+        return [self.text[start:end] for start, end in pairwise(ends)]
 
     def tokens_in(self, start: int, end: int) -> list[int]:
         """Positions of the tokens that touch `summary[start:end]`; if it is empty, of the next."""
@@ -61,7 +70,7 @@ class Prompter:
         bos = self.tokenizer.bos_token_id
         if bos is not None and ids[0] != bos:
             ids, spans = [bos, *ids], [(-origin, -origin), *spans]
-        return Prompt(text, ids[:-1], spans[:-1])
+        return Prompt(text, ids[:-1], spans[:-1], origin)
 
     def word_id(self, word: str) -> int | None:
         """The token of a word in running text (mind its leading space), or None if it has more."""
@@ -93,9 +102,9 @@ class Prompter:
         if self.template.chat:
             if not self.tokenizer.chat_template:
                 raise JudgelabError("This judge has no chat format. Use template='plain'.")
-            turn = [{"role": "user", "content": frame}]
+            turns = [{"role": "user", "content": frame}]
             frame = self.tokenizer.apply_chat_template(
-                turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
             )
         values = {"{document}": document, "{summary}": summary}
         text, fields = "", {}

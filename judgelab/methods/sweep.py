@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class Method:
     compute: Callable[[Runner, Pair], pd.DataFrame]
 
 
+def as_pairs(pairs: Iterable[Pair] | Pair) -> Pairs:
+    return Pairs([pairs] if isinstance(pairs, Pair) else pairs)
+
+
 def sweep(
     method: Method,
     judge: Judge,
@@ -66,7 +71,7 @@ def sweep(
 ) -> pd.DataFrame:
     """The rows of the pairs that pass the filters. `attrs` tells what became of every pair."""
     check_filter(metric, min_gap)
-    pairs = Pairs([pairs] if isinstance(pairs, Pair) else pairs)
+    pairs = as_pairs(pairs)
     # Encoding every pair first refuses an over-long prompt before any work is done.
     keys = {p.id: digest(judge.encode(p), p.summary, p.corrupted) for p in pairs}
     runner = Runner(judge, choose_engine(judge, engine))
@@ -111,7 +116,7 @@ def _gather(
             shard = _by_key(store.get(name, document)) if store else {}
             stored = len(shard)
             try:
-                for pair in sorted(group, key=lambda p: (p.document, p.criterion, p.summary)):
+                for pair in sorted(group, key=_reading_order):
                     key = keys[pair.id]
                     if key in shard:
                         source = "read from the result store"
@@ -148,6 +153,16 @@ def _trusted(
         return ready
     warnings.warn(f"The shipped {method.name} table does not match; computing it.", stacklevel=5)
     return {}
+
+
+def _reading_order(pair: Pair) -> tuple[str, str, str, int]:
+    """Late edits first, so that each prompt is the same as the last one up to its own edit."""
+    return (
+        pair.document,
+        pair.criterion,
+        pair.summary,
+        -len(commonprefix([pair.summary, pair.corrupted])),
+    )
 
 
 def _tail(pair: Pair) -> int:

@@ -52,7 +52,8 @@ class _Tracer:
 
         # Windows overlap, so each site is patched once and then listed under every anchor.
         sites = [Site(*site) for site in product(self.layers, self.components, sources)]
-        donors = [before.at(Site(s.layer, s.component, sources[s.position])) for s in sites]
+        twins = product(self.layers, self.components, sources.values())
+        donors = [before.at(Site(*twin)) for twin in twins]
         variants = [[Intervention(s, "replace", d)] for s, d in zip(sites, donors, strict=True)]
         logits = contrast.corrupt + runner.engine.shifts(corrupt.ids, variants)
         rows, listed = [], []

@@ -1,0 +1,84 @@
+"""What takes the place of a head that is knocked out: zeros, or its mean over some prompts."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from judgelab.corpus.pairs import Pair, digest
+from judgelab.engine.interface import Intervention, Reading, Site, Variant
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.methods.sweep import Runner
+
+Head = tuple[int, int]
+
+
+def checked_heads(judge: Judge, heads: Iterable[Head] | None) -> list[Head]:
+    """The distinct (layer, head) pairs, in order. None is all of the judge's."""
+    every = list(product(range(judge.layers), range(judge.heads)))
+    if heads is None:
+        return every
+    given = [tuple(head) if isinstance(head, Iterable) else head for head in heads]
+    if unknown := [head for head in given if head not in every]:
+        raise JudgelabError(
+            f"Give heads as a list of (layer, head), from (0, 0) to {every[-1]} for "
+            f"{judge.name}, not {unknown}."
+        )
+    return [head for head in every if head in given]
+
+
+class Ablation:
+    """Removes heads at the last position or at all of them.
+
+    The mean is over both prompts of each `reference` pair, at those same positions.
+    """
+
+    def __init__(self, judge: Judge, at: str, kind: str, reference: Iterable[Pair]) -> None:
+        if at not in ("last", "all"):
+            raise JudgelabError(f"Use at='last' or 'all', not {at!r}.")
+        if kind not in ("zero", "mean"):
+            raise JudgelabError(f"Use ablation='zero' or 'mean', not {kind!r}.")
+        self.at, self.kind = at, kind
+        used = reference if kind == "mean" else ()
+        self._prompts = sorted(ids for pair in used for ids in judge.encode(pair))
+        self._means: Tensor | None = None
+        self.settings = {"at": at, "ablation": kind, "reference": digest(self._prompts)}
+
+    def read(self, runner: Runner, ids: list[int]) -> Reading:
+        """The intact run, from the first position that the ablation touches."""
+        reading = runner.engine.read(ids, len(ids) - 1 if self.at == "last" else 0)
+        if "head" not in reading.outputs:
+            raise JudgelabError(
+                f"TransformerLens shows no heads in some layer of {runner.judge.name}. "
+                "Use trace, which needs none."
+            )
+        return reading
+
+    def values(self, runner: Runner) -> Tensor | None:
+        """Each head's mean, [layers, heads, head size], or None for zeros.
+
+        The first call runs the reference prompts, so make it before reading a pair.
+        """
+        if self.kind == "mean" and self._means is None:
+            if not self._prompts:
+                raise JudgelabError("A mean needs prompts. Give reference= one pair or more.")
+            total, count = torch.zeros(()), 0
+            for ids in self._prompts:
+                outputs = self.read(runner, ids).outputs["head"]
+                total, count = total + outputs.sum(1, dtype=torch.float32), count + outputs.shape[1]
+            self._means = (total / count).to(outputs.dtype)
+        return self._means
+
+    def variant(self, runner: Runner, ids: list[int], heads: Iterable[Head]) -> Variant:
+        """All of `heads` removed at once."""
+        means, position = self.values(runner), len(ids) - 1 if self.at == "last" else None
+        return [
+            Intervention(
+                Site(layer, "head", position, head),
+                "replace",
+                0.0 if means is None else means[layer, head],
+            )
+            for layer, head in heads
+        ]

@@ -1,0 +1,34 @@
+"""Where each head looks from the last position, read through TransformerLens."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from judgelab.corpus.pairs import Pair
+from judgelab.engine.hooks import Hooks
+from judgelab.judges.judge import Judge
+from judgelab.methods.ablation import Head, checked_heads
+from judgelab.methods.alignment import anchors
+from judgelab.methods.sweep import LABELS
+
+
+def attention(judge: Judge, pair: Pair, heads: Iterable[Head] | None = None) -> pd.DataFrame:
+    """One row per `side`, `layer`, `head` and `position`, with the `weight` that it gets.
+
+    `token` is the position's text, and `on_edit` marks the corrupt prompt's edited tokens.
+    """
+    chosen, engine = checked_heads(judge, heads), Hooks(judge)
+    prompts = dict(zip(("clean", "corrupt"), judge.prompts(pair), strict=True))
+    edited, tables = anchors(pair, *prompts.values()), []
+    for side, prompt in prompts.items():
+        weights = engine.patterns(prompt.ids)[[n for n, _ in chosen], [head for _, head in chosen]]
+        text = pd.DataFrame({"position": range(len(prompt.ids)), "token": prompt.pieces})
+        text["on_edit"] = text.position.isin(edited if side == "corrupt" else [])
+        rows = pd.DataFrame(chosen, columns=["layer", "head"]).merge(text, how="cross")
+        tables.append(rows.assign(side=side, weight=weights.flatten().numpy()))
+    labels = dict(
+        zip(LABELS, (pair.id, pair.document_id, pair.attack, pair.criterion), strict=True)
+    )
+    table = pd.concat(tables, ignore_index=True).assign(**labels)
+    table.attrs = {"judge": judge.name, "layers": judge.layers}
+    return table[[*LABELS, "side", "layer", "head", "position", "token", "on_edit", "weight"]]

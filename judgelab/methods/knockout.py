@@ -1,0 +1,125 @@
+"""Knockout: in the corrupt run, remove one attention head's output.
+
+    effect = (patched - corrupt) / (clean - corrupt)
+
+A positive effect means that the head was holding the rating away from the clean one. At all
+positions an exact knockout costs about half a forward pass, so heads are first ranked by
+
+    patched - corrupt = sum over positions of (replacement - output) . gradient
+
+which takes one backward pass for them all. `metrics.py` defines the measures and the filters.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from judgelab.corpus.pairs import Pair
+from judgelab.engine.interface import Reading
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.methods.ablation import Ablation, Head, checked_heads
+from judgelab.methods.metrics import METRICS, Contrast, effect, why_dropped
+from judgelab.methods.sweep import LABELS, Method, Runner, as_pairs, sweep
+
+_HEAD = ["layer", "head"]
+_COLUMNS = [*_HEAD, *(f"patched_{metric}" for metric in METRICS)]
+
+
+@dataclass(frozen=True)
+class _Knocker:
+    """Exact, unless `estimated` names the metric whose gradient is to stand in."""
+
+    ablation: Ablation
+    heads: list[Head]
+    min_gap: float
+    estimated: str | None = None
+
+    def method(self) -> Method:
+        settings = {"version": 1, **vars(self), **self.ablation.settings}
+        kind = "gradient" if self.estimated else self.ablation.at
+        return Method(f"knockout-{kind}", settings, _COLUMNS, self)
+
+    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
+        self.ablation.values(runner)
+        clean, corrupt = runner.judge.prompts(pair)
+        before = runner.read_clean(clean, len(clean.ids) - 1)
+        after = self.ablation.read(runner, corrupt.ids)
+        contrast = Contrast(runner.judge, before.logits, after.logits)
+        baseline = contrast.baseline()
+        if all(why_dropped(baseline, metric, self.min_gap) for metric in METRICS):
+            return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
+
+        table = pd.DataFrame(self.heads, columns=_HEAD, dtype=float).reindex(columns=_COLUMNS)
+        if metric := self.estimated:
+            shifts = self._first_order(runner, corrupt.ids, after, contrast, metric)
+            table[f"patched_{metric}"] = baseline[f"corrupt_{metric}"] + shifts
+        else:
+            variants = [self.ablation.variant(runner, corrupt.ids, [head]) for head in self.heads]
+            logits = contrast.corrupt + runner.engine.shifts(corrupt.ids, variants)
+            for metric in METRICS:
+                table[f"patched_{metric}"] = contrast.measure(metric, logits).numpy()
+        return table.assign(**baseline)
+
+    def _first_order(
+        self, runner: Runner, ids: list[int], reading: Reading, contrast: Contrast, metric: str
+    ) -> np.ndarray:
+        slopes = runner.engine.gradients(ids, partial(contrast.measure, metric))
+        means, sums = self.ablation.values(runner), []
+        for layer, outputs in enumerate(reading.outputs["head"]):
+            change = (0.0 if means is None else means[layer]) - outputs.float()
+            sums.append((change * slopes[layer]).sum((0, 2)).tolist())
+        return np.array([sums[layer][head] for layer, head in self.heads])
+
+
+def knockout(
+    judge: Judge,
+    pairs: Iterable[Pair] | Pair,
+    at: str = "last",
+    *,
+    heads: Iterable[Head] | None = None,
+    ablation: str = "zero",
+    reference: Iterable[Pair] | Pair | None = None,
+    exact: bool = False,
+    top: int = 10,
+    metric: str = "expected",
+    min_gap: float = 0.05,
+    engine: str | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """One row per pair and head, with the metric's `clean`, `corrupt` and `patched` values.
+
+    `at="last"` removes a head at the last position, exactly. `at="all"` removes it everywhere:
+    exactly for the `top` heads by the size of their mean `estimate`, and for the others by that
+    estimate. The `exact` column tells them apart, and `exact=True` skips the estimate.
+    `ablation="mean"` puts in a head's mean over the `reference` pairs, by default `pairs`.
+    """
+    pairs, chosen = as_pairs(pairs), checked_heads(judge, heads)
+    removal = Ablation(judge, at, ablation, pairs if reference is None else as_pairs(reference))
+    if not chosen:
+        raise JudgelabError("Give heads as a list of one (layer, head) or more, or leave it out.")
+    if top < 0:
+        raise JudgelabError(f"top is the number of exact heads: use 0 or more, not {top}.")
+
+    def run(heads: list[Head], estimated: str | None = None) -> pd.DataFrame:
+        method = _Knocker(removal, heads, float(min_gap), estimated).method()
+        rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
+        table = rows[LABELS + _HEAD].astype(dict.fromkeys(_HEAD, int))
+        for side in ("clean", "corrupt", "patched"):
+            table[side] = rows[f"{side}_{metric}"]
+        table["effect"] = effect(table.clean, table.corrupt, table.patched)
+        return table.assign(exact=not estimated, estimate=table.effect if estimated else np.nan)
+
+    if at == "last" or exact:
+        return run(chosen)
+    table = run(checked_heads(judge, None), estimated=metric)
+    table = table[table.set_index(_HEAD).index.isin(chosen)].reset_index(drop=True)
+    if best := sorted(table.groupby(_HEAD).effect.mean().abs().fillna(0).nlargest(top).index):
+        keys, columns = ["pair_id", *_HEAD], ["patched", "effect"]
+        known = table[keys].merge(run(checked_heads(judge, best)), how="left", on=keys)
+        table["exact"] = known.exact.notna()
+        table.loc[table.exact, columns] = known.loc[table.exact, columns]
+    return table
