@@ -1,8 +1,10 @@
 """See how an LLM judge forms its score."""
 
-from judgelab.corpus.attacks import ATTACKS, Attack, make_pairs
+from judgelab.corpus.attacks import ATTACKS, REVIEW_ATTACKS, Attack, make_pairs
+from judgelab.corpus.export import save_pairs
 from judgelab.corpus.load import load_pairs
 from judgelab.corpus.pairs import Article, Pair, Pairs
+from judgelab.corpus.writer import Writer, write_pairs
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge
@@ -23,6 +25,7 @@ from judgelab.views.text import show_pair, with_tokens
 
 __all__ = [
     "ATTACKS",
+    "REVIEW_ATTACKS",
     "Article",
     "Attack",
     "Estimate",
@@ -33,6 +36,7 @@ __all__ = [
     "Study",
     "Template",
     "Verdict",
+    "Writer",
     "account",
     "accuracy",
     "against_control",
@@ -45,6 +49,7 @@ __all__ = [
     "make_pairs",
     "plot",
     "resample",
+    "save_pairs",
     "say",
     "score",
     "score_without",
@@ -52,4 +57,5 @@ __all__ = [
     "stages",
     "trace",
     "with_tokens",
+    "write_pairs",
 ]

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from judgelab.corpus.export import export_pairs
+from judgelab.corpus.writer import Writer
 from judgelab.errors import JudgelabError
 from judgelab.judges.train import Recipe, train_pocket
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.publish import publish
 from judgelab.study.runner import reproduce
 
+DEFAULT = "default: %(default)s"
 DATA_HELP = "a folder with cnndm/ and xsum/, in place of the hub"
 
 
@@ -39,10 +42,34 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--out", type=Path, help="where outputs go (default: runs/<profile>)")
     run.set_defaults(call=reproduce)
 
+    pairs = commands.add_parser("pairs", help="write a pair file, by rule or with a language model")
+    pairs.add_argument(
+        "source", nargs="?", help="a file, cnndm or xsum (default: the sample corpus)"
+    )
+    pairs.add_argument("--out", type=Path, required=True, help="a .jsonl or .json file")
+    pairs.add_argument("--attacks", help="names, paper (default) or review, with commas between")
+    pairs.add_argument("--k", type=int, default=1, help="errors in a summary (default: 1)")
+    pairs.add_argument("--seed", type=int, default=0, help="another seed gives other errors")
+    pairs.add_argument("--limit", type=int, help="take only this many articles")
+    pairs.add_argument("--data", help=DATA_HELP)
+    pairs.add_argument(
+        "--training-articles",
+        dest="held_out",
+        action="store_false",
+        help="of cnndm or xsum, the nine tenths that pocket was trained on, not the held-out tenth",
+    )
+    pairs.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    model = pairs.add_argument_group("to have a language model write the errors")
+    model.add_argument("--model", help="its name on the server, such as gpt-4o")
+    model.add_argument("--base-url", help="an OpenAI-compatible server (default: OpenAI's)")
+    model.add_argument("--temperature", type=float, default=Writer.temperature, help=DEFAULT)
+    model.add_argument("--tries", type=int, default=Writer.tries, help=f"for each pair; {DEFAULT}")
+    pairs.set_defaults(call=export_pairs)
+
     train = commands.add_parser("train", help="train the pocket adapter; a stopped run goes on")
     train.add_argument("--data", help=DATA_HELP)
     train.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
-    train.add_argument("--steps", type=int, default=Recipe.steps, help="default: %(default)s")
+    train.add_argument("--steps", type=int, default=Recipe.steps, help=DEFAULT)
     train.set_defaults(call=train_pocket)
 
     lab = commands.add_parser("lab", help="open JupyterLab on the notebooks")

@@ -77,8 +77,8 @@ def test_intensity_is_the_number_of_changed_words(k, seed, article):
 
 @given(texts, texts, st.integers(1, 2))
 def test_no_text_breaks_an_attack(summary, document, k):
-    pairs = jl.make_pairs([jl.Article("a", document, summary)], k=k)
-    assert len(pairs) + sum(pairs.skipped.values()) == 8
+    pairs = jl.make_pairs([jl.Article("a", document, summary)], ["paper", "review"], k=k)
+    assert len(pairs) + sum(pairs.skipped.values()) == 16
     assert all(pair.corrupted != summary for pair in pairs)
 
 
@@ -115,3 +115,38 @@ def test_control_pairs_differ_in_one_digit_and_the_clean_one_is_higher():
         assert (
             5 >= int(pair.summary[slice(*edit.clean)]) > int(pair.corrupted[slice(*edit.corrupt)])
         )
+
+
+@pytest.mark.parametrize(
+    ("attack", "summary", "corrupted"),
+    [
+        ("read_grammar", "Then she left.", "Then her left."),
+        (
+            "adeq_omission",
+            "The mill burned, and the owner said it was insured.",
+            "The owner said it was insured.",
+        ),
+        (
+            "read_redundancy",
+            "The mill burned, but it was insured.",
+            "The mill burned, but it was insured. The mill burned.",
+        ),
+        ("adeq_event_order", "He left after the vote.", "He left before the vote."),
+        ("adeq_event_order", "He left after ten years.", None),
+        ("read_ambiguous", "Dock workers accepted an offer.", "They accepted an offer."),
+        ("read_ambiguous", "Profit at two banks increased.", "It increased."),
+        ("read_ambiguous", "On Friday regulators accepted it.", None),
+    ],
+)
+def test_the_reviews_kinds(attack, summary, corrupted):
+    pairs = jl.make_pairs([jl.Article("a", summary, summary)], attack)
+    assert [pair.corrupted for pair in pairs] == [corrupted] * bool(corrupted)
+
+
+def test_the_reviews_kinds_all_find_places_and_are_not_the_default():
+    pairs = jl.load_pairs(attacks=["Review", "read_style"])
+    assert {pair.attack for pair in pairs} == set(jl.REVIEW_ATTACKS) and len(jl.REVIEW_ATTACKS) == 8
+    assert not {pair.attack for pair in jl.load_pairs()} & set(jl.REVIEW_ATTACKS)
+    for pair in pairs.where(lambda pair: pair.attack in ("adeq_lexical", "adeq_hallucination")):
+        added = set(pair.corrupted.split()) - set(pair.summary.split())
+        assert any(word.strip(".,") not in pair.document.split() for word in added)

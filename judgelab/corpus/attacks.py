@@ -1,11 +1,12 @@
 """Attacks: named, seeded ways to corrupt a summary, and the pairs that they make."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from random import Random
 
-from judgelab.corpus import rules
+from judgelab.corpus import review, rules
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, READABILITY, Article, Pair, Pairs
 from judgelab.corpus.rules import Change
 from judgelab.errors import JudgelabError
@@ -15,11 +16,17 @@ Rule = Callable[[str, str, Random], Iterable[Change]]
 
 @dataclass(frozen=True)
 class Attack:
-    """`rule(summary, document, rng)` yields each `(start, end, replacement)` it could make."""
+    """`rule(summary, document, rng)` yields each `(start, end, replacement)` it could make.
+
+    For a language model that writes the edit, `brief` describes it, and `words` is how many
+    words it changes: 1, 2 that trade places, or None for any number.
+    """
 
     name: str
     criterion: str
     rule: Rule
+    brief: str = ""
+    words: int | None = None
 
     def apply(self, summary: str, document: str, rng: Random, k: int = 1) -> str | None:
         """The summary with `k` changes that do not touch each other, or None if it has no room."""
@@ -33,30 +40,89 @@ class Attack:
             summary = summary[:start] + new + summary[end:]
         return summary if len(chosen) == k else None
 
+    def pair(self, stem: str, article: Article, corrupted: str, k: int, seed: int) -> Pair:
+        name = f"{stem}/{self.name}" + (f"/k{k}" * (k > 1)) + (f"/seed{seed}" * (seed != 0))
+        texts = article.document, article.summary, corrupted
+        return Pair(name, article.id, *texts, self.name, self.criterion)
+
+
+def _family(words: int | None, **kinds: tuple[Rule, str]) -> dict[str, Attack]:
+    return {
+        name: Attack(name, READABILITY if name.startswith("read_") else ADEQUACY, *kind, words)
+        for name, kind in kinds.items()
+    }
+
 
 ATTACKS = {
-    attack.name: attack
-    for attack in (
-        Attack("read_preposition", READABILITY, rules.preposition),
-        Attack("read_tense", READABILITY, rules.tense),
-        Attack("read_spelling", READABILITY, rules.spelling),
-        Attack("read_reordering", READABILITY, rules.reordering),
-        Attack("adeq_entity_1to1", ADEQUACY, rules.entity),
-        Attack("adeq_numerical", ADEQUACY, rules.numerical),
-        Attack("adeq_coreference", ADEQUACY, rules.coreference),
-        Attack("adeq_polarity_swap", ADEQUACY, rules.polarity),
-    )
+    **_family(
+        1,
+        read_preposition=(
+            rules.preposition,
+            "Put a preposition that does not fit for one that does.",
+        ),
+        read_tense=(rules.tense, "Put a verb in a tense that clashes with its sentence."),
+        read_spelling=(rules.spelling, "Give a word a likely typo that is not another word."),
+    ),
+    **_family(
+        2, read_reordering=(rules.reordering, "Swap two adjacent words, so that it reads badly.")
+    ),
+    **_family(
+        1,
+        adeq_entity_1to1=(
+            rules.entity,
+            "Change a one-word name to another of its kind that is false.",
+        ),
+        adeq_numerical=(
+            rules.numerical,
+            "Change a one-word number or date to a false one of its kind.",
+        ),
+        adeq_coreference=(rules.coreference, "Change a pronoun or possessive to a wrong one."),
+        adeq_polarity_swap=(rules.polarity, "Change a word to its opposite, and keep the grammar."),
+    ),
 }
-CONTROL = Attack(HARMLESS, ADEQUACY, rules.synonym)
+"""The paper's eight."""
+REVIEW_ATTACKS = _family(
+    None,
+    adeq_lexical=(
+        review.lexical,
+        "Change a noun or verb to a related one that the article denies.",
+    ),
+    read_grammar=(review.grammar, "Break agreement, case or an article, and keep the facts."),
+    adeq_omission=(review.omission, "Leave out the main fact, and keep the grammar."),
+    adeq_hallucination=(review.hallucination, "Add a likely fact that the article does not give."),
+    read_redundancy=(review.redundancy, "Say one thing twice."),
+    adeq_event_order=(review.event_order, "Say that two events came in the opposite order."),
+    read_ambiguous=(review.ambiguous_reference, "Change a noun to a pronoun that is unclear."),
+    read_style=(review.style, "Let a part slip into chatty slang, and keep the facts."),
+)
+"""The eight kinds that a secondary review of the paper lists."""
+CONTROL = Attack(HARMLESS, ADEQUACY, rules.synonym, "Change a word to a synonym: no error.", 1)
 
 
-def _resolve(attack: Attack | str) -> Attack:
-    known = ATTACKS | {HARMLESS: CONTROL}
-    if isinstance(attack, Attack):
-        return attack
-    if attack not in known:
-        raise JudgelabError(f"Unknown attack {attack!r}. Choose from {', '.join(known)}.")
-    return known[attack]
+def choose_attacks(attacks: Iterable[Attack | str] | None, k: int = 1) -> list[Attack]:
+    """Attacks from objects, names, and the groups "paper" (the default) and "review"."""
+    if k < 1:
+        raise JudgelabError(f"k is the number of errors in a summary: use 1 or more, not {k}.")
+    known = {"paper": [*ATTACKS.values()], "review": [*REVIEW_ATTACKS.values()]}
+    known |= {name: [a] for name, a in (ATTACKS | REVIEW_ATTACKS | {HARMLESS: CONTROL}).items()}
+    chosen = []
+    wanted = "paper" if attacks is None else attacks
+    for attack in [wanted] if isinstance(wanted, str) else wanted:
+        if isinstance(attack, Attack):
+            chosen.append(attack)
+        elif str(attack).lower() in known:
+            chosen += known[attack.lower()]
+        else:
+            raise JudgelabError(f"Unknown attack {attack!r}. Choose from {', '.join(known)}.")
+    return [attack for i, attack in enumerate(chosen) if attack not in chosen[:i]]
+
+
+def numbered(articles: Iterable[Article]) -> Iterator[tuple[str, Article]]:
+    """Each article with a stem for its pairs' ids: its own id, numbered where that repeats."""
+    seen: Counter[str] = Counter()
+    for article in articles:
+        seen[article.id] += 1
+        yield article.id if seen[article.id] == 1 else f"{article.id}#{seen[article.id]}", article
 
 
 def make_pairs(
@@ -71,23 +137,12 @@ def make_pairs(
     A pair depends on its own article, attack, `k` and seed alone. Summaries that an attack
     finds no room in are counted in the result's `skipped`.
     """
-    if k < 1:
-        raise JudgelabError(f"k is the number of errors in a summary: use 1 or more, not {k}.")
-    named = [attacks] if isinstance(attacks, str) else attacks
-    chosen = [_resolve(attack) for attack in (ATTACKS if named is None else named)]
-    pairs = []
-    skipped: Counter[str] = Counter()
-    seen: Counter[str] = Counter()
-    for article in articles:
-        seen[article.id] += 1
-        stem = article.id if seen[article.id] == 1 else f"{article.id}#{seen[article.id]}"
-        for attack in chosen:
-            rng = Random(f"{seed}/{attack.name}/{article.summary}")
-            corrupted = attack.apply(article.summary, article.document, rng, k)
-            if corrupted is None:
-                skipped[f"no place for {attack.name}"] += 1
-                continue
-            name = f"{stem}/{attack.name}" + (f"/k{k}" * (k > 1)) + (f"/seed{seed}" * (seed != 0))
-            texts = article.document, article.summary, corrupted
-            pairs.append(Pair(name, article.id, *texts, attack.name, attack.criterion))
+    pairs, skipped = [], Counter[str]()
+    for (stem, article), attack in product(numbered(articles), choose_attacks(attacks, k)):
+        rng = Random(f"{seed}/{attack.name}/{article.summary}")
+        corrupted = attack.apply(article.summary, article.document, rng, k)
+        if corrupted is None:
+            skipped[f"no place for {attack.name}"] += 1
+        else:
+            pairs.append(attack.pair(stem, article, corrupted, k, seed))
     return Pairs(pairs, skipped)

@@ -29,22 +29,23 @@ def load_pairs(
     control: bool = False,
     criterion: str | None = None,
     data: str | Path | None = None,
+    held_out: bool = True,
+    max_words: int | None = None,
 ) -> Pairs:
     """Pairs from `source`: a file, a folder of files, "cnndm", "xsum" or (None) the sample corpus.
 
     Where the source has no corrupted summaries, `attacks` (by default the paper's eight) make
     them, with `k` errors each. `control` adds a harmless edit of each clean summary. `criterion`
-    serves rows that name none. `data` is a local folder for the news sets. Rows that give no
-    pair are counted in the result's `skipped`.
+    serves rows that name none. `data` is a local folder for the news sets, and `held_out=False`
+    takes their other articles, on which `pocket` was trained. Rows that give no pair, or whose
+    document has over `max_words` words, are counted in the result's `skipped`.
     """
-    found: list[Pair] = []
-    skipped: Counter[str] = Counter()
-    if source in NEWS:
-        articles = load_news(str(source), data, held_out=True)
-    else:
-        articles = []
-        for path in _files(Path(source or SAMPLE).expanduser()):
-            _read(path, criterion, found, articles, skipped)
+    found, articles, skipped = _gather(source, criterion, data, held_out)
+    if max_words:
+        rows = len(found) + len(articles)
+        found = [pair for pair in found if len(pair.document.split()) <= max_words]
+        articles = [article for article in articles if len(article.document.split()) <= max_words]
+        skipped += Counter({f"over {max_words:,} words": rows - len(found) - len(articles)})
     if found and (attacks is not None or k != 1):
         raise JudgelabError(
             f"{source} has corrupted summaries already, so `attacks` and `k` do not apply. "
@@ -62,6 +63,36 @@ def load_pairs(
         skipped.update(harmless.skipped)
         pairs = _identified([*pairs, *harmless])
     return Pairs(pairs, skipped)
+
+
+def load_articles(
+    source: str | Path | None = None, *, data: str | Path | None = None, held_out: bool = True
+) -> list[Article]:
+    """The distinct documents and clean summaries of any source that `load_pairs` reads."""
+    found, articles, _ = _gather(source, None, data, held_out)
+    articles += [Article(pair.document_id, pair.document, pair.summary) for pair in found]
+    return list(dict.fromkeys(articles))
+
+
+def _gather(
+    source: str | Path | None, criterion: str | None, data: str | Path | None, held_out: bool
+) -> tuple[list[Pair], list[Article], Counter[str]]:
+    """A source's finished pairs, its articles that still need an attack, and what it skipped."""
+    found: list[Pair] = []
+    articles: list[Article] = []
+    skipped: Counter[str] = Counter()
+    if source in NEWS:
+        articles = load_news(str(source), data, held_out=held_out)
+    else:
+        for path in _files(Path(source or SAMPLE).expanduser()):
+            _read(path, criterion, found, articles, skipped)
+    return found, articles, skipped
+
+
+def are_authors_files(source: str | Path | None) -> bool:
+    """Whether a file, or all those of a folder, are named as those of Beyond Scores are."""
+    paths = _files(Path(source or SAMPLE).expanduser())
+    return all(_AUTHORS_FILE.fullmatch(path.stem) for path in paths)
 
 
 def _files(path: Path) -> list[Path]:

@@ -71,7 +71,7 @@ def preposition(summary: str, document: str, rng: Random) -> Iterator[Change]:
             yield from replace_word(word, _MISFITS[word.text].split(), rng)
 
 
-def _is_past(word: Word) -> bool:
+def is_past(word: Word) -> bool:
     forms = en.verb_forms(word.text)
     adjective = word.before.lower() in en.DETERMINERS | en.PREPOSITIONS | {"once"}
     adjective = adjective or word.before.isdigit()
@@ -84,7 +84,7 @@ def tense(summary: str, document: str, rng: Random) -> Iterator[Change]:
     for sentence in en.sentences(summary):
         start = summary.index(sentence)
         inside = [w for w in en.words(summary) if start <= w.start < start + len(sentence)]
-        events = [word for word in inside if _is_past(word) and word.text not in _REPORTING]
+        events = [word for word in inside if is_past(word) and word.text not in _REPORTING]
         dated = re.search(rf"\b(on ({'|'.join(en.WEEKDAYS)})|last \w+|ago)\b", sentence)
         for word in inside:
             forms = en.verb_forms(word.text)

@@ -1,4 +1,4 @@
-"""Rules for training only: errors and harmless edits more varied than the eight attacks."""
+"""Rules for training: errors and harmless edits more varied than the eight attacks."""
 
 import re
 from collections.abc import Iterator
