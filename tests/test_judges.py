@@ -164,3 +164,39 @@ for name in ("owner/gated", "owner/missing", "owner/offline"):
     assert "is gated" in gated and "hf auth login" in gated
     assert "Check the spelling" in missing
     assert "Check the network" in offline
+
+
+def test_an_adapter_can_be_turned_down_or_kept_to_some_layers(judge, tmp_path):
+    import peft
+
+    for part in (judge.model, judge.tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    peft.get_peft_model(judge.model, config).save_pretrained(tmp_path / "lora")
+
+    def weights(**options):
+        layers = jl.load_judge(tmp_path / "base", **options).model.model.layers
+        return torch.stack([layer.mlp.up_proj.weight for layer in layers])
+
+    base, lora = weights(), {"adapter": tmp_path / "lora"}
+    added = weights(**lora) - base
+    assert added.abs().max() > 0.01 and torch.equal(weights(**lora, strength=0), base)
+    share = torch.tensor([0.25, 0, 0.25])[:, None, None]
+    torch.testing.assert_close(
+        weights(**lora, strength=0.25, adapter_layers=[0, 2]), base + share * added
+    )
+    with pytest.raises(jl.JudgelabError, match="from 0 to 2"):
+        weights(**lora, adapter_layers=[3])
+    with pytest.raises(jl.JudgelabError, match="no adapter"):
+        weights(strength=0.5)
+
+
+def test_a_templates_examples_are_earlier_turns(judge, pairs):
+    tokenizer = copy.deepcopy(judge.tokenizer)
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    chat = jl.Judge("chat", judge.model, tokenizer, judge.template).with_template(
+        "prometheus-turns"
+    )
+    text = chat.prompts(pairs[0])[0].text
+    assert [turn[:9] for turn in text.split("[assistant]")[1:]] == [f"Rating: {n}" for n in "42513"]
+    assert text.endswith(f"{pairs[0].summary}Rating: ")

@@ -1,9 +1,12 @@
 """`load_judge`: a judge from a preset, a hub id or a folder."""
 
+import math
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from judgelab.errors import JudgelabError
@@ -13,6 +16,7 @@ from judgelab.judges.tiny import tiny_model, tiny_tokenizer
 from judgelab.paths import DATA
 
 PRESETS = tomllib.loads((DATA / "judges.toml").read_text(encoding="utf-8"))
+TINY = ("tiny", "tiny-base")
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 
 
@@ -43,8 +47,11 @@ def check_judge(name: str | Path) -> None:
 
     source = find_judge(name)["model"]
     try:
-        if source != "tiny":
-            AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if source not in TINY:
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+            _fitting_dtype(source, config, _device(None), None)
+    except JudgelabError:
+        raise
     except (OSError, ValueError) as error:
         raise JudgelabError(_explain(source, error)) from None
 
@@ -56,26 +63,38 @@ def load_judge(
     adapter: str | Path | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    strength: float = 1.0,
+    adapter_layers: Iterable[int] | None = None,
 ) -> Judge:
     """Load a causal language model as a judge, with any PEFT adapter merged in.
 
     The default is a CUDA device if there is one, and float32, except that a model of over three
     billion parameters takes 16 bits on a GPU. A model with no preset gets the "chat" template
-    if it has a chat format, and "plain" if not.
+    if it has a chat format, and "plain" if not. `strength` scales what the adapter adds to the
+    weights, and `adapter_layers` switches it on in those layers alone.
     """
     spec = find_judge(name)
     if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
         raise JudgelabError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    layers = None if adapter_layers is None else sorted(set(adapter_layers))
+    if (strength != 1 or layers is not None) and not (adapter or "adapter" in spec):
+        raise JudgelabError(f"{spec['name']} has no adapter to turn down. Pass adapter=.")
     target = _device(device)
     wording = template or spec.get("template")
     chosen = load_template(wording) if wording else None
     try:
         model, tokenizer = _weights(spec["model"], target, DTYPES.get(str(dtype), dtype))
+    except JudgelabError:
+        raise
     except (OSError, ValueError) as error:
         raise JudgelabError(_explain(spec["model"], error)) from None
     if adapter or "adapter" in spec:
-        model = _merged(model, str(adapter or DATA / "adapters" / spec["adapter"]))
+        model = _merged(
+            model, str(adapter or DATA / "adapters" / spec["adapter"]), strength, layers
+        )
     label = spec["name"] + (f"+{Path(adapter).name}" if adapter else "")
+    label += f" at strength {strength:g}" * (strength != 1)
+    label += "" if layers is None else f" in {len(layers)} layers"
     chosen = chosen or load_template("chat" if tokenizer.chat_template else "plain")
     return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen)
 
@@ -89,28 +108,41 @@ def _device(device: str | torch.device | None) -> torch.device:
     return target
 
 
+def _fitting_dtype(source: str, config: Any, device: torch.device, dtype: Any) -> torch.dtype:
+    """The dtype to load in. Weights that are larger than the device's memory are refused."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    on_gpu = device.type == "cuda"
+    half = torch.bfloat16 if "gemma" in config.model_type else torch.float16  # Gemma overflows it
+    dtype = dtype or (half if on_gpu and count > 3e9 else torch.float32)
+    room = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+    if count * dtype.itemsize > room:
+        raise JudgelabError(
+            f"{source} does not fit: its weights take {count * dtype.itemsize / 1e9:.0f} GB, and "
+            f"the {device.type} has {room / 1e9:.0f} GB. Use a larger GPU or a smaller judge."
+        )
+    return dtype
+
+
 def _weights(source: str, device: torch.device, dtype: Any) -> tuple[Any, Any]:
-    if source == "tiny":
-        return tiny_model().to(device, dtype), tiny_tokenizer()
+    if source in TINY:
+        return tiny_model(seed=TINY.index(source)).to(device, dtype), tiny_tokenizer()
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if dtype is None and device.type == "cuda":
-        with torch.device("meta"):
-            large = AutoModelForCausalLM.from_config(config).num_parameters() > 3e9
-        # Gemma's activations overflow float16.
-        half = torch.bfloat16 if "gemma" in config.model_type else torch.float16
-        dtype = half if large else None
+    dtype = _fitting_dtype(source, config, device, dtype)
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype or torch.float32, device_map=device, output_loading_info=True
+        source, dtype=dtype, device_map=device, output_loading_info=True
     )
     if report["missing_keys"]:  # transformers would fill them with random numbers
         raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
     return model, tokenizer
 
 
-def _merged(model: Any, adapter: str) -> Any:
+def _merged(model: Any, adapter: str, strength: float, layers: list[int] | None) -> Any:
     import peft
 
     try:
@@ -120,11 +152,28 @@ def _merged(model: Any, adapter: str) -> Any:
             f"Cannot put the adapter {adapter} on this model ({str(error).splitlines()[0]}). "
             "Name a PEFT folder or hub id that was trained for it."
         ) from None
+    if strength != 1 or layers is not None:
+        _turn_down(tuned, strength, layers)
     # In float64 the merged weights, and so the store's keys, are the same on every processor.
     for name, parameter in tuned.named_parameters():
         if "lora_" in name and parameter.device.type == "cpu":
             parameter.data = parameter.data.double()
     return tuned.merge_and_unload()
+
+
+def _turn_down(tuned: Any, strength: float, layers: list[int] | None) -> None:
+    import peft
+
+    count = tuned.config.get_text_config().num_hidden_layers
+    if not math.isfinite(strength) or not set(layers or ()) <= set(range(count)):
+        raise JudgelabError(f"Use a finite strength, and adapter_layers from 0 to {count - 1}.")
+    settings = tuned.active_peft_config
+    if settings.peft_type != "LORA" or settings.use_dora or settings.modules_to_save:
+        raise JudgelabError("Only a plain LoRA adapter can be turned down. Load this one whole.")
+    for name, module in tuned.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            layer = next((int(part) for part in name.split(".") if part.isdigit()), None)
+            module.set_scale("default", strength * (layers is None or layer in layers))
 
 
 def _explain(source: str, error: BaseException) -> str:

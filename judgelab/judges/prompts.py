@@ -102,7 +102,12 @@ class Prompter:
         if self.template.chat:
             if not self.tokenizer.chat_template:
                 raise JudgelabError("This judge has no chat format. Use template='plain'.")
-            turns = [{"role": "user", "content": frame}]
+            turns = [
+                {"role": role, "content": example[key]}
+                for example in self.template.examples
+                for role, key in (("user", "user"), ("assistant", "reply"))
+            ]
+            turns.append({"role": "user", "content": frame})
             frame = self.tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
             )

@@ -18,7 +18,8 @@ class Template:
 
     `prompt` holds `{document}` and `{summary}`, and may hold `{criterion}` and `{definition}`;
     any other brace is plain text. `cue` ends the prompt, so that the next token is one of
-    `ratings`. With `chat`, the prompt is the user's turn and the cue starts the reply.
+    `ratings`. With `chat`, the prompt is the user's turn and the cue starts the reply, and
+    each of `examples` is an earlier turn of the `user` and its `reply`.
     """
 
     prompt: str
@@ -26,12 +27,15 @@ class Template:
     chat: bool = False
     ratings: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])
     criteria: dict[str, str] = field(default_factory=dict)
+    examples: list[dict[str, str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.prompt, str) and isinstance(self.cue, str) and self.cue):
             raise ValueError("prompt and cue must be text")
         if self.prompt.count("{summary}") != 1:
             raise ValueError("the prompt must hold {summary} exactly once")
+        if any(not self.chat or set(turn) != {"user", "reply"} for turn in self.examples):
+            raise ValueError("examples need chat = true, and each a user and a reply")
         if len(self.ratings) < 2 or list(self.ratings) != sorted(map(int, set(self.ratings))):
             raise ValueError("ratings must be two or more whole numbers, in rising order")
 

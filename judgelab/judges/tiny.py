@@ -30,7 +30,7 @@ def tiny_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")
 
 
-def tiny_model(model_type: str = "llama", **settings: Any) -> Any:
+def tiny_model(model_type: str = "llama", seed: int = 0, **settings: Any) -> Any:
     """Eight layers with grouped queries, and a head size that is not hidden / heads."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -46,6 +46,6 @@ def tiny_model(model_type: str = "llama", **settings: Any) -> Any:
         "initializer_range": 0.2,
     }
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         config = AutoConfig.for_model(model_type, **(shape | settings))
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
