@@ -7,7 +7,7 @@ from itertools import product
 from random import Random
 
 from judgelab.corpus import review, rules
-from judgelab.corpus.pairs import ADEQUACY, HARMLESS, READABILITY, Article, Pair, Pairs
+from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Article, Pair, Pairs, usual_criterion
 from judgelab.corpus.rules import Change
 from judgelab.errors import JudgelabError
 
@@ -47,10 +47,7 @@ class Attack:
 
 
 def _family(words: int | None, **kinds: tuple[Rule, str]) -> dict[str, Attack]:
-    return {
-        name: Attack(name, READABILITY if name.startswith("read_") else ADEQUACY, *kind, words)
-        for name, kind in kinds.items()
-    }
+    return {name: Attack(name, usual_criterion(name), *kind, words) for name, kind in kinds.items()}
 
 
 ATTACKS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from judgelab.corpus.attacks import CONTROL, Attack, make_pairs
 from judgelab.corpus.news import NEWS, load_news
-from judgelab.corpus.pairs import ADEQUACY, READABILITY, Article, Pair, Pairs, digest
+from judgelab.corpus.pairs import Article, Pair, Pairs, digest, usual_criterion
 from judgelab.corpus.records import SUFFIXES, Record, read_records
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
@@ -89,12 +89,6 @@ def _gather(
     return found, articles, skipped
 
 
-def are_authors_files(source: str | Path | None) -> bool:
-    """Whether a file, or all those of a folder, are named as those of Beyond Scores are."""
-    paths = _files(Path(source or SAMPLE).expanduser())
-    return all(_AUTHORS_FILE.fullmatch(path.stem) for path in paths)
-
-
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
@@ -130,8 +124,7 @@ def _read(
         elif text["corrupted"] == summary:
             skipped["the summaries are the same"] += 1
         else:
-            usual = READABILITY if attack.lower().startswith("read_") else ADEQUACY
-            judged_on = (text["criterion"] or criterion or usual).capitalize()
+            judged_on = (text["criterion"] or criterion or usual_criterion(attack)).capitalize()
             name = text["id"] or f"{path.stem}/{number}"
             texts = document, summary, text["corrupted"]
             pairs.append(Pair(name, document_id, *texts, attack or "unnamed", judged_on))

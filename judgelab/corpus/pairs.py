@@ -22,6 +22,11 @@ HARMLESS = "harmless"
 _PIECE = re.compile(r"\w+(?:['’.,]\w+)*|\s+|.")
 
 
+def usual_criterion(attack: str) -> str:
+    """The criterion that an attack's name implies."""
+    return READABILITY if attack.lower().startswith("read_") else ADEQUACY
+
+
 def pairs_from(pairs: int, documents: int) -> str:
     """Such as "2 pairs from 1 document"."""
     return f"{pairs} pair{'s' * (pairs != 1)} from {documents} document{'s' * (documents != 1)}"

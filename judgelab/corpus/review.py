@@ -16,9 +16,8 @@ from judgelab.corpus.rules import Change, replace_word
 _JOINT = re.compile(r", (?:and|but) |; |(?<=[a-z]{3})\. (?=[A-Z])")
 _INVENTIONS = ["a public inquiry", "a week of protests", "two arrests", "an emergency meeting"]
 _SLANG = ["like, totally", "kinda, you know,", "sorta, um,", "just, like,"]
-_AGREEMENT = {"is": "are", "are": "is", "was": "were", "were": "was", "has": "have"}
 _FRONTED = en.PREPOSITIONS | set("although when while despite he she it they there".split())
-_OBJECT_CASE = {"he": "him", "she": "her", "they": "them"}
+_UNGRAMMATICAL = variety.AGREEMENT | {"an": "a", "he": "him", "she": "her", "they": "them"}
 
 
 def lexical(summary: str, document: str, rng: Random) -> Iterator[Change]:
@@ -30,7 +29,7 @@ def lexical(summary: str, document: str, rng: Random) -> Iterator[Change]:
 def grammar(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """Agreement fails, a pronoun takes the wrong case, or "a" and "an" are confused."""
     for word in en.words(summary):
-        wrong = (_AGREEMENT | _OBJECT_CASE | {"a": "an", "an": "a"}).get(word.text)
+        wrong = _UNGRAMMATICAL.get(word.text)
         if wrong and word.after:
             yield word.start, word.end, wrong
 

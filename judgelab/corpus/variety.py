@@ -18,7 +18,7 @@ _PHRASE = re.compile(
 )
 _NAME_LISTS = "men women cities countries regions nationalities organisations surnames".split()
 _MODALITY = {"may": "will", "could": "will", "might": "must", "some": "all", "most": "few"}
-_AGREEMENT = {"is": "are", "are": "is", "was": "were", "were": "was", "has": "have", "a": "an"}
+AGREEMENT = {"is": "are", "are": "is", "was": "were", "were": "was", "has": "have", "a": "an"}
 
 
 def _name_spans(text: str, document: str) -> list[Change]:
@@ -194,8 +194,8 @@ def circumstance(summary: str, document: str, rng: Random) -> Iterator[Change]:
 def broken_grammar(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A word is said twice, a preposition is lost, or agreement fails."""
     for word in en.words(summary)[1:]:
-        if word.text in _AGREEMENT:
-            yield word.start, word.end, _AGREEMENT[word.text]
+        if word.text in AGREEMENT:
+            yield word.start, word.end, AGREEMENT[word.text]
         elif word.text in ("of", "to", "with") and word.after:
             yield word.start, word.end + 1, ""
         elif rng.random() < 0.15:

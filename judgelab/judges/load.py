@@ -2,7 +2,8 @@
 
 import math
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +47,10 @@ def check_judge(name: str | Path) -> None:
     from transformers import AutoConfig
 
     source = find_judge(name)["model"]
-    try:
-        if source not in TINY:
+    if source not in TINY:
+        with _explained(source):
             config = AutoConfig.from_pretrained(source, trust_remote_code=False)
             _fitting_dtype(source, config, _device(None), None)
-    except JudgelabError:
-        raise
-    except (OSError, ValueError) as error:
-        raise JudgelabError(_explain(source, error)) from None
 
 
 def load_judge(
@@ -82,12 +79,8 @@ def load_judge(
     target = _device(device)
     wording = template or spec.get("template")
     chosen = load_template(wording) if wording else None
-    try:
+    with _explained(spec["model"]):
         model, tokenizer = _weights(spec["model"], target, DTYPES.get(str(dtype), dtype))
-    except JudgelabError:
-        raise
-    except (OSError, ValueError) as error:
-        raise JudgelabError(_explain(spec["model"], error)) from None
     if adapter or "adapter" in spec:
         model = _merged(
             model, str(adapter or DATA / "adapters" / spec["adapter"]), strength, layers
@@ -174,6 +167,17 @@ def _turn_down(tuned: Any, strength: float, layers: list[int] | None) -> None:
         if isinstance(module, peft.tuners.lora.LoraLayer):
             layer = next((int(part) for part in name.split(".") if part.isdigit()), None)
             module.set_scale("default", strength * (layers is None or layer in layers))
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    """Reword the libraries' errors. Our own are ValueErrors too, and pass as they are."""
+    try:
+        yield
+    except JudgelabError:
+        raise
+    except (OSError, ValueError) as error:
+        raise JudgelabError(_explain(source, error)) from None
 
 
 def _explain(source: str, error: BaseException) -> str:

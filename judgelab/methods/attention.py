@@ -9,7 +9,7 @@ from judgelab.engine.hooks import Hooks
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Head, checked_heads
 from judgelab.methods.alignment import anchors
-from judgelab.methods.sweep import LABELS
+from judgelab.methods.sweep import LABELS, labelled
 
 
 def attention(judge: Judge, pair: Pair, heads: Iterable[Head] | None = None) -> pd.DataFrame:
@@ -26,9 +26,6 @@ def attention(judge: Judge, pair: Pair, heads: Iterable[Head] | None = None) -> 
         text["on_edit"] = text.position.isin(edited if side == "corrupt" else [])
         rows = pd.DataFrame(chosen, columns=["layer", "head"]).merge(text, how="cross")
         tables.append(rows.assign(side=side, weight=weights.flatten().numpy()))
-    labels = dict(
-        zip(LABELS, (pair.id, pair.document_id, pair.attack, pair.criterion), strict=True)
-    )
-    table = pd.concat(tables, ignore_index=True).assign(**labels)
+    table = labelled(pd.concat(tables, ignore_index=True), pair)
     table.attrs = {"judge": judge.name, "layers": judge.layers}
     return table[[*LABELS, "side", "layer", "head", "position", "token", "on_edit", "weight"]]

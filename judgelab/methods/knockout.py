@@ -22,7 +22,7 @@ from judgelab.engine.interface import Reading
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Ablation, Head, checked_heads
-from judgelab.methods.metrics import METRICS, Contrast, effect, why_dropped
+from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns
 from judgelab.methods.sweep import LABELS, Method, Runner, as_pairs, sweep
 
 _HEAD = ["layer", "head"]
@@ -39,7 +39,8 @@ class _Knocker:
     estimated: str | None = None
 
     def method(self) -> Method:
-        settings = {"version": 1, **vars(self), **self.ablation.settings}
+        settings: dict[str, object] = {"version": 1, "heads": self.heads, "min_gap": self.min_gap}
+        settings |= {"estimated": self.estimated, **self.ablation.settings}
         kind = "gradient" if self.estimated else self.ablation.at
         return Method(f"knockout-{kind}", settings, _COLUMNS, self)
 
@@ -50,7 +51,7 @@ class _Knocker:
         after = self.ablation.read(runner, corrupt.ids)
         contrast = Contrast(runner.judge, before.logits, after.logits)
         baseline = contrast.baseline()
-        if all(why_dropped(baseline, metric, self.min_gap) for metric in METRICS):
+        if dropped_by_both(baseline, self.min_gap):
             return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
 
         table = pd.DataFrame(self.heads, columns=_HEAD, dtype=float).reindex(columns=_COLUMNS)
@@ -108,9 +109,7 @@ def knockout(
         method = _Knocker(removal, heads, float(min_gap), estimated).method()
         rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
         table = rows[LABELS + _HEAD].astype(dict.fromkeys(_HEAD, int))
-        for side in ("clean", "corrupt", "patched"):
-            table[side] = rows[f"{side}_{metric}"]
-        table["effect"] = effect(table.clean, table.corrupt, table.patched)
+        table = table.assign(**effect_columns(rows, metric))
         return table.assign(exact=not estimated, estimate=table.effect if estimated else np.nan)
 
     if at == "last" or exact:

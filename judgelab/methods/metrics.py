@@ -75,6 +75,17 @@ def why_dropped(baseline: Mapping[str, Any], metric: str, min_gap: float) -> str
     return None
 
 
+def dropped_by_both(baseline: Mapping[str, Any], min_gap: float) -> bool:
+    """Whether neither metric keeps the pair, so that patching it would be wasted."""
+    return all(why_dropped(baseline, metric, min_gap) for metric in METRICS)
+
+
 def effect(clean: pd.Series, corrupt: pd.Series, patched: pd.Series) -> pd.Series:
     gap = clean - corrupt
     return (patched - corrupt) / gap.where(gap.abs() > 1e-6)
+
+
+def effect_columns(rows: pd.DataFrame, metric: str) -> dict[str, pd.Series]:
+    """`clean`, `corrupt`, `patched` and `effect`, from a sweep's rows, which hold both metrics."""
+    values = {run: rows[f"{run}_{metric}"] for run in ("clean", "corrupt", "patched")}
+    return values | {"effect": effect(**values)}

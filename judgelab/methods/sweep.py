@@ -60,6 +60,12 @@ def as_pairs(pairs: Iterable[Pair] | Pair) -> Pairs:
     return Pairs([pairs] if isinstance(pairs, Pair) else pairs)
 
 
+def labelled(rows: pd.DataFrame, pair: Pair) -> pd.DataFrame:
+    """One pair's rows with the columns of `LABELS`."""
+    labels = pair.id, pair.document_id, pair.attack, pair.criterion
+    return rows.assign(**dict(zip(LABELS, labels, strict=True)))
+
+
 def sweep(
     method: Method,
     judge: Judge,
@@ -83,8 +89,7 @@ def sweep(
         if reason := why_dropped(rows.iloc[0], metric, min_gap):
             dropped[reason] += 1
         else:
-            labels = pair.id, pair.document_id, pair.attack, pair.criterion
-            kept.append(rows.assign(**dict(zip(LABELS, labels, strict=True))))
+            kept.append(labelled(rows, pair))
     columns = [*LABELS, *BASELINE, *method.columns]
     empty = pd.DataFrame(columns=columns, dtype=float).astype(dict.fromkeys(LABELS, str))
     table = pd.concat(kept, ignore_index=True)[columns] if kept else empty

@@ -17,7 +17,7 @@ from judgelab.engine.interface import COMPONENTS, Intervention, Site
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.alignment import anchors, counterparts
-from judgelab.methods.metrics import METRICS, Contrast, effect, why_dropped
+from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns
 from judgelab.methods.sweep import LABELS, Method, Runner, sweep
 
 _PLACE = ["layer", "component", "anchor", "offset", "on_edit"]
@@ -47,7 +47,7 @@ class _Tracer:
         after = runner.engine.read(corrupt.ids, min(sources, default=last))
         contrast = Contrast(runner.judge, before.logits, after.logits)
         baseline = contrast.baseline() | {"same_length": len(clean.ids) == len(corrupt.ids)}
-        if not places or all(why_dropped(baseline, metric, self.min_gap) for metric in METRICS):
+        if not places or dropped_by_both(baseline, self.min_gap):
             return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
 
         # Windows overlap, so each site is patched once and then listed under every anchor.
@@ -104,10 +104,7 @@ def trace(
         rows = _without(rows, ~rows.same_length.astype(bool), "the prompts differ in length")
     table = rows[LABELS + _PLACE].astype(dict.fromkeys(_PLACE, int) | {"on_edit": bool})
     table["component"] = table.component.map(dict(enumerate(COMPONENTS))).astype(str)
-    for run in ("clean", "corrupt", "patched"):
-        table[run] = rows[f"{run}_{metric}"]
-    table["effect"] = effect(table.clean, table.corrupt, table.patched)
-    return table.reset_index(drop=True)
+    return table.assign(**effect_columns(rows, metric)).reset_index(drop=True)
 
 
 def _without(rows: pd.DataFrame, unwanted: pd.Series, reason: str) -> pd.DataFrame:
