@@ -15,12 +15,13 @@ from judgelab.methods.lens import lens
 from judgelab.methods.removal import score_without
 from judgelab.methods.score import score
 from judgelab.methods.trace import trace
-from judgelab.study import stages
+from judgelab.study import heads, stages
 from judgelab.study.intervals import Estimate, argmax, resample
 from judgelab.study.prose import account, say
+from judgelab.study.scorecard import find_runs, scorecard, side_by_side
 from judgelab.study.study import Study
-from judgelab.study.verdicts import Verdict, accuracy, against_control
-from judgelab.views import plot
+from judgelab.study.verdicts import Verdict, accuracy, against_control, gate
+from judgelab.views import plot, widgets
 from judgelab.views.text import show_pair, with_tokens
 
 __all__ = [
@@ -42,6 +43,9 @@ __all__ = [
     "against_control",
     "argmax",
     "attention",
+    "find_runs",
+    "gate",
+    "heads",
     "knockout",
     "lens",
     "load_judge",
@@ -53,9 +57,12 @@ __all__ = [
     "say",
     "score",
     "score_without",
+    "scorecard",
     "show_pair",
+    "side_by_side",
     "stages",
     "trace",
+    "widgets",
     "with_tokens",
     "write_pairs",
 ]

@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("reproduce", help="run the notebooks, computing everything")
     run.add_argument("--nb", dest="notebooks", help="notebooks by number or name, such as 01,03")
-    run.add_argument("--profile", default="laptop", help="laptop (default), smoke, or a TOML file")
+    run.add_argument(
+        "--profile", default="laptop", help="laptop (default), small, paper, smoke or a file"
+    )
     run.add_argument("--judge", help="a preset, a hub id or a folder")
     run.add_argument("--pairs", help="a file or folder of pairs, cnndm or xsum")
     run.add_argument("--data", help=DATA_HELP)
@@ -77,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     lab.set_defaults(call=_lab)
 
     refresh = commands.add_parser("publish", help="refresh the committed notebooks and figures")
+    refresh.add_argument("--profile", default="laptop", help="laptop (default), small or paper")
+    refresh.add_argument("--data", help=DATA_HELP)
     refresh.set_defaults(call=publish)
     return parser
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from synthetic import GOOD
 
 import judgelab as jl
 from judgelab.judges.template import load_template
@@ -96,3 +97,11 @@ def pairs():
             jl.Pair("not", "match", match, won, won.replace("won", "never won")),
         ]
     )
+
+
+@pytest.fixture
+def study():
+    """Eight layers of four heads, and scores that pass the gate."""
+    study = jl.Study("laptop", "tiny")
+    study.scores = GOOD
+    return study

@@ -17,9 +17,9 @@ import judgelab as jl
 from judgelab.cli import main
 from judgelab.paths import DATA, ROOT
 from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
+from judgelab.study.scorecard import CLAIMS
 
 every_notebook = pytest.mark.parametrize("path", find_notebooks(), ids=lambda path: path.stem)
-CLAIMS = {"BS1", "BS2", "BS3", "BS6", "BS7", "BS8", "BS12", "BS13"}
 
 
 def write_notebook(path, *sources):
@@ -46,6 +46,10 @@ def test_a_committed_notebook_was_run_in_order_and_is_clean(path):
         }
         shown = f"{data} {output.get('text')}"
         assert not re.search(r"widget|<td>\.\.\.</td>|id=\"T_|/(home|tmp|Users|work)/|it/s", shown)
+    for cell in code:
+        assert ("jl.widgets" in cell.source) == (
+            "nbval-ignore-output" in cell.metadata.get("tags", [])
+        )
     assert set(notebook.metadata) == {"kernelspec", "language_info"}
 
 
@@ -70,8 +74,8 @@ def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, monkeyp
     profile.write_text(smoke.replace("min_gap = 0", f"min_gap = {min_gap}"))
     out = reproduce(profile=str(profile), out=tmp_path / "run")
     verdicts = pd.read_csv(out / "verdicts.csv")
-    assert set(verdicts.claim) >= CLAIMS
-    assert set(verdicts.query("claim != 'BS8'").verdict) == {"inconclusive"}
+    assert set(verdicts.claim) >= set(CLAIMS)
+    assert set(verdicts.query("claim not in ('BS5b', 'BS8')").verdict) == {"inconclusive"}
     pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
     assert pictures == tables != set()
 
@@ -95,7 +99,10 @@ def test_the_gpu_gives_the_cpus_tables(tmp_path, monkeypatch):
             part.assign(rows=part.groupby("key").key.transform("size")) for part in parts
         )
         site = ["method", "key", "rows", "side", "layer", "component", "anchor", "offset", "token"]
-        return table.sort_values([*site, "prob"], ignore_index=True).sort_index(axis=1)
+        site += ["head", "group"]
+        return table.sort_values(
+            [*site, "prob", "clean_expected", "patched_expected"], ignore_index=True
+        ).sort_index(axis=1)
 
     pd.testing.assert_frame_equal(stored(gpu), stored(cpu), atol=1e-3, rtol=1e-3)
 

@@ -1,64 +1,13 @@
-"""Intervals, the gate, and each claim's rule, on synthetic tables."""
+"""Intervals, the gate, the split and the shared statistics."""
 
-import ast
-import itertools
-
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
+from synthetic import GOOD, effects, lens, spanning
 
 import judgelab as jl
-from judgelab.paths import NOTEBOOKS
 from judgelab.study import stages
-from judgelab.study.intervals import DRAWS
 from judgelab.study.verdicts import gate
-
-PAIRS = jl.load_pairs()
-ROWS = pd.DataFrame(
-    [(p.id, p.document_id, p.attack, p.criterion) for p in PAIRS],
-    columns=["pair_id", "document_id", "attack", "criterion"],
-)
-GOOD = ROWS.assign(clean=5.0, corrupt=3.0)
-
-
-def spanning(low, high):
-    return jl.Estimate(pd.Series(np.linspace(low, high, len(DRAWS))))
-
-
-def effects(attn, mlp):
-    cells = [(part, n, e) for part, es in (("attn", attn), ("mlp", mlp)) for n, e in enumerate(es)]
-    return ROWS.merge(pd.DataFrame(cells, columns=["component", "layer", "effect"]), how="cross")
-
-
-def lens(mass, clean_top, corrupt_top):
-    """From layer -1 on: the ratings' total probability, and the one that has most of it."""
-    cells = [
-        (side, layer, rating, total * (0.96 if rating == top else 0.01))
-        for side, tops in (("clean", clean_top), ("corrupt", corrupt_top))
-        for layer, total, top in zip(itertools.count(-1), mass, tops)
-        for rating in range(1, 6)
-    ]
-    return ROWS.merge(pd.DataFrame(cells, columns=["side", "layer", "rating", "prob"]), how="cross")
-
-
-@pytest.fixture
-def study():
-    study = jl.Study("laptop", "tiny")
-    study.scores = GOOD
-    return study
-
-
-@pytest.fixture
-def rules(study):
-    """The functions that the notebooks define, without the cells' other statements."""
-    names = {**vars(stages), "jl": jl, "np": np, "pd": pd, "permutations": itertools.permutations}
-    names |= {"study": study, "criteria": ["Readability", "Adequacy"], "stages": stages}
-    for path in NOTEBOOKS.glob("*.ipynb"):
-        code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
-        functions = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
-        exec(compile(ast.Module(functions, []), path.name, "exec"), names)
-    return names
 
 
 def test_documents_are_resampled_and_not_pairs():
@@ -131,62 +80,6 @@ def test_the_boundary_and_the_count_of_layers():
 def test_crystallization_and_parting_are_different_layers():
     table = lens([0.01, 0.01, 0.02, 0.1, 0.9, 1], [3, 5, 3, 5, 5, 5], [3, 3, 3, 3, 3, 3])
     assert (stages.crystallization(table)[0], stages.parting(table)[0]) == (3, 2)
-
-
-@pytest.mark.parametrize(
-    ("attn", "mlp", "bs1", "bs2"),
-    [
-        ([0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5], "holds", "holds"),
-        ([0.5, 0.5, 0, 0], [0.3, 0, 0.35, 0.35], "holds", "differs"),
-        ([0.1, 0.1, 0, 0], [0.3, 0, 1, 1], "differs", "holds"),
-        ([0.4, 0, 0, 0.6], [0, 0.5, 0.5, 0], "differs", "holds"),
-        ([2, 2, 1, 1], [0, 0, 0.5, 0.5], "holds", "differs"),
-    ],
-)
-def test_bs1_and_bs2(rules, study, attn, mlp, bs1, bs2):
-    table = effects(attn, mlp)
-    assert [rules[name](study, table).outcome for name in ("bs1", "bs2")] == [bs1, bs2]
-    study.scores = GOOD.assign(clean=1.0)
-    assert {rules[name](study, table).outcome for name in ("bs1", "bs2")} == {"inconclusive"}
-
-
-def test_what_is_picked_on_one_half_is_tested_on_the_other(rules, study):
-    def mixed(first, second):
-        return pd.concat([study.halves(first)[0], study.halves(second)[1]])
-
-    stages_apart = mixed(effects([1, 0, 0], [0, 1, 0]), effects([0, 1, 0], [0, 0, 1]))
-    assert rules["bs1"](study, stages_apart).outcome == "differs"
-    assert rules["bs6"](study, mixed(effects([], [1, 0]), effects([], [0, 1]))).outcome == "differs"
-    agreed = mixed(effects([], [0.4, -0.3]), effects([], [0.3, -0.4]))
-    assert rules["bs6"](study, agreed).outcome == "holds"
-
-
-@pytest.mark.parametrize(
-    ("step", "tops", "outcome"),
-    [(6, [1] * 8 + [3], "holds"), (3, [3] * 9, "differs"), (5, [1] * 8 + [3], "differs")],
-)
-def test_bs3(rules, study, step, tops, outcome):
-    mass = [0.01 if layer < step else 0.9 for layer in range(-1, 8)]
-    assert rules["bs3"](study, lens(mass, tops, tops)).outcome == outcome
-
-
-def test_bs6_needs_every_attack(rules, study):
-    table = effects([], [0.0, -0.3])
-    assert rules["bs6"](study, table).outcome == "holds"
-    assert rules["bs6"](study, table[table.attack != "read_tense"]).outcome == "inconclusive"
-    table.loc[table.attack == "read_tense", "effect"] *= 0.3
-    assert rules["bs6"](study, table).outcome == "differs"
-
-
-@pytest.mark.parametrize(
-    ("spreading", "outcome"), [("Readability", "holds"), ("Adequacy", "differs")]
-)
-def test_bs7(rules, spreading, outcome):
-    table = ROWS.merge(pd.DataFrame({"layer": 0, "offset": [0, 3]}), how="cross")
-    table["effect"] = ((table.offset == 0) | (table.criterion == spreading)) * 0.5
-    assert rules["bs7"](table).outcome == outcome
-    alone = rules["bs7"](table[table.criterion == "Adequacy"])
-    assert (alone.outcome, alone.reason) == ("inconclusive", "no pair is judged on Readability")
 
 
 def test_one_pair_per_document_still_fills_the_samples(judge):

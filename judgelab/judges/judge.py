@@ -114,6 +114,8 @@ class Judge:
 
     def fingerprint(self) -> str:
         """A hash of the weights and settings as they are now, so an edit in place changes it."""
+        if self.model.device.type == "meta":
+            raise JudgelabError(f"{self.name} was unloaded. Run the notebook's set-up cell again.")
         weights = xxhash.xxh3_128()
         for parameter in self.model.parameters():
             weights.update(parameter.detach().reshape(-1).view(torch.uint8).cpu().numpy())

@@ -1,41 +1,82 @@
-"""Refresh a checkout's committed notebooks, shipped tables and figures from a laptop run."""
+"""Refresh a checkout's stored runs, shipped tables, notebooks, figures and README scorecard."""
 
-import platform
+import re
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
+
+import torch
 
 from judgelab.errors import JudgelabError
 from judgelab.paths import NOTEBOOKS, ROOT
 from judgelab.store.shards import Store
 from judgelab.store.shipped import ship
-from judgelab.study.runner import find_notebooks, run_notebooks
+from judgelab.study.profiles import load_profile
+from judgelab.study.runner import SCORECARD, find_notebooks, run_judges, run_notebooks
+from judgelab.study.runs import Run, folder_name, read_verdicts, store_run
+from judgelab.study.scorecard import PROFILES, as_markdown, find_runs, scorecard, side_by_side
 
 WORK = ROOT / "runs/publish"
+_CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def publish() -> None:
-    """Compute everything, ship it, then run the notebooks again as a reader first sees them.
+def publish(profile: str = "laptop", data: str | None = None) -> None:
+    """Compute a profile and store it, then run the notebooks again as a reader first sees them.
 
     A stopped run goes on from the results in runs/publish.
     """
     if not (ROOT / ".git").exists():
         raise JudgelabError("Publishing changes a git checkout of judgelab. Run it in one.")
+    if profile not in PROFILES:
+        raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
+    settings, out, laptop = load_profile(profile), WORK / profile, profile == "laptop"
+    note = _provenance(profile, data)
+    parameters = {"profile": profile} | ({"data": data} if data else {})
+    environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
+    environment |= _CPU_ONLY if laptop else {}
+    _stop_if(run_judges(_findings(), out, settings.judges, parameters, environment))
+    if laptop:
+        ship(Store(out / "store"), note)
+    first = out / folder_name(settings.judges[0]) if len(settings.judges) > 1 else out
+    tables = [] if laptop else list(first.glob("tables/*.parquet"))
+    store_run(Run(profile, note, read_verdicts(out, settings.judges)), tables)
+    refresh()
+    shutil.rmtree(out)
+
+
+def refresh() -> None:
+    """Bring the committed notebooks, figures and README in line with the stored results."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder)
+        environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
+        _stop_if(run_notebooks(_findings(), out, {}, environment))
+        shutil.rmtree(out / "verdicts")  # a reader who opens the scorecard first has none
+        _stop_if(run_notebooks([SCORECARD], out, {}, environment))
+        for notebook in find_notebooks():
+            shutil.copy(out / notebook.name, NOTEBOOKS)
+        shutil.rmtree(ROOT / "figures", ignore_errors=True)
+        shutil.copytree(out / "figures", ROOT / "figures", ignore=shutil.ignore_patterns("*.pdf"))
+    readme, table = ROOT / "README.md", as_markdown(side_by_side(scorecard(find_runs())))
+    between = re.compile(r"(?<=<!-- scorecard -->\n).*(?=<!-- end of scorecard -->)", re.DOTALL)
+    text = between.sub(lambda _: f"{table}\n", readme.read_text(encoding="utf-8"))
+    readme.write_text(text, encoding="utf-8")
+
+
+def _findings() -> list[Path]:
+    return [notebook for notebook in find_notebooks() if notebook != SCORECARD]
+
+
+def _provenance(profile: str, data: str | None) -> str:
+    """The command, the commit and the hardware."""
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.check_output(describe, cwd=ROOT, text=True).strip()
-    _run(cache=str(WORK / "store"), shipped="0")
-    ship(Store(WORK / "store"), f"make publish at commit {commit}, on an {platform.machine()} CPU")
-    shutil.rmtree(WORK / "figures")
-    with tempfile.TemporaryDirectory() as empty:
-        _run(cache=empty, shipped="1")
-    for notebook in find_notebooks():
-        shutil.copy(WORK / notebook.name, NOTEBOOKS)
-    shutil.rmtree(ROOT / "figures", ignore_errors=True)
-    shutil.copytree(WORK / "figures", ROOT / "figures", ignore=shutil.ignore_patterns("*.pdf"))
-    shutil.rmtree(WORK)
+    command = "make publish" + f" PROFILE={profile}" * (profile != "laptop")
+    on_gpu = profile != "laptop" and torch.cuda.is_available()
+    hardware = torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
+    return f"{command}{' DATA=folder' * bool(data)} at commit {commit}, on {hardware}"
 
 
-def _run(cache: str, shipped: str) -> None:
-    settings = {"JUDGELAB_CACHE": cache, "JUDGELAB_SHIPPED": shipped, "CUDA_VISIBLE_DEVICES": ""}
-    if failed := run_notebooks(find_notebooks(), WORK, {}, settings):
+def _stop_if(failed: list[str]) -> None:
+    if failed:
         raise JudgelabError(f"Publishing stopped: {', '.join(failed)} failed. The cause is above.")

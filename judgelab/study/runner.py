@@ -10,15 +10,19 @@ from pathlib import Path
 from unittest.mock import patch
 
 import nbformat
-import pandas as pd
 
-from judgelab.corpus.load import load_pairs
 from judgelab.corpus.news import NEWS
 from judgelab.errors import JudgelabError
-from judgelab.judges.load import check_judge
+from judgelab.judges.load import check_judge, find_judge
+from judgelab.judges.template import load_template
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.outputs import write_csv
 from judgelab.study.profiles import load_profile
+from judgelab.study.runs import folder_name, read_verdicts, verdict_files
+from judgelab.study.scorecard import CLAIMS
+from judgelab.study.verdicts import Verdict
+
+SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
 
 
 def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[Path]:
@@ -44,6 +48,8 @@ def tidy(path: Path) -> None:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            for output in cell.outputs:
+                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
     nbformat.write(notebook, path)
 
 
@@ -101,6 +107,39 @@ def run_notebooks(
     return failed
 
 
+def run_judges(
+    notebooks: list[Path],
+    out: Path,
+    judges: list[str],
+    parameters: Mapping[str, str],
+    environment: Mapping[str, str],
+) -> list[str]:
+    """As `run_notebooks`. Several judges run in turn, each into a folder of its own.
+
+    The claims of one that is gated or does not fit are "not run". The scorecard comes last.
+    """
+    if len(judges) == 1:
+        return run_notebooks(notebooks, out, parameters, environment)
+    failed, loadable = [], 0
+    findings = [notebook for notebook in notebooks if notebook != SCORECARD]
+    for judge in judges if findings else ():
+        folder = out / folder_name(judge)
+        print(f"Judge: {judge}", flush=True)
+        try:
+            check_judge(judge)
+        except JudgelabError as error:
+            print(f"Not run. {error}", flush=True)
+            for claim in CLAIMS.keys() - {"BS8"}:
+                Verdict(claim, judge, missing=str(error)).save(folder=folder)
+            continue
+        loadable += 1
+        names = run_notebooks(findings, folder, {**parameters, "judge": judge}, environment)
+        failed += [f"{name} on {judge}" for name in names]
+    if SCORECARD in notebooks:
+        failed += run_notebooks([SCORECARD], out, parameters, environment)
+    return failed if loadable or not findings else judges
+
+
 def reproduce(
     notebooks: str | None = None,
     profile: str = "laptop",
@@ -115,39 +154,43 @@ def reproduce(
     so a stopped run goes on where it was.
     """
     chosen, settings = find_notebooks(notebooks), load_profile(profile)
-    load_pairs(pairs or settings.pairs, data=data)  # bad input stops the run before it starts
-    check_judge(judge or settings.judge)
+    settings.load_pairs(pairs, data)  # bad input stops the run before it starts
+    for methods in settings.templates.values():
+        for template in methods.values():
+            load_template(template)
+    judges = [judge] if judge else settings.judges
+    names = [find_judge(name)["name"] for name in judges]
+    if len(judges) == 1:
+        check_judge(judges[0])
     if data and (pairs or settings.pairs) not in NEWS:
         print(f"DATA is not read: it serves PAIRS={' and PAIRS='.join(NEWS)} alone.")
-    changed = [re.sub(r"[^\w.-]+", "-", Path(name).name) for name in (judge, pairs) if name]
+    changed = [folder_name(name) for name in (judge, pairs) if name]
     out = out or Path("runs", settings.name, "+".join(changed))
     given = {"profile": profile, "judge": judge, "pairs": pairs, "data": data}
     store = os.environ.get("JUDGELAB_CACHE") or str(Path("runs/store").resolve())
-    for stale in (out / "verdicts").glob("*.csv") if notebooks is None else ():
+    for stale in verdict_files(out, judges) if notebooks is None else ():
         stale.unlink()
     start = time.monotonic()
-    failed = run_notebooks(
+    failed = run_judges(
         chosen,
         out,
+        judges,
         {name: value for name, value in given.items() if value},
         {"JUDGELAB_CACHE": store, "JUDGELAB_SHIPPED": "0"},
     )
-    _gather_verdicts(out)
+    _report(out, judges, settings.departs(names, pairs))
     print(f"Took {(time.monotonic() - start) / 60:.1f} min. Notebooks and figures are in {out}")
     if failed:
         raise JudgelabError(f"Failed: {', '.join(failed)}. The causes are above.")
     return out
 
 
-def _gather_verdicts(out: Path) -> None:
-    def claim_order(path: Path) -> list[str]:
-        return [part.zfill(3) for part in re.split(r"(\d+)", path.stem)]
-
-    paths = sorted((out / "verdicts").glob("*.csv"), key=claim_order)
-    if paths:
-        table = pd.concat(pd.read_csv(path, dtype=str, keep_default_na=False) for path in paths)
-        write_csv(table, out / "verdicts.csv")
-        for row in table.drop_duplicates(["claim", "judge"]).itertuples():
-            print(
-                f"{row.claim}: {row.verdict} on {row.judge}" + f" ({row.reason})" * bool(row.reason)
-            )
+def _report(out: Path, judges: list[str], departures: list[str]) -> None:
+    table = read_verdicts(out, judges)
+    if table.empty:
+        return
+    write_csv(table, out / "verdicts.csv")
+    for row in table.drop_duplicates(["claim", "judge"]).itertuples():
+        print(f"{row.claim}: {row.verdict} on {row.judge}" + f" ({row.reason})" * bool(row.reason))
+    for departure in departures:
+        print(f"Departs from the paper: {departure}.")

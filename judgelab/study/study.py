@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
 
 import pandas as pd
+import torch
 
-from judgelab.corpus.load import load_pairs
+from judgelab.corpus.news import NEWS
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Pair, Pairs, digest
 from judgelab.corpus.recall import recall_pairs
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.load import load_judge
+from judgelab.judges.load import PRESETS, load_judge
+from judgelab.methods.lens import lens
 from judgelab.methods.score import score
-from judgelab.store.shards import Store
+from judgelab.store.shards import Store, write_table
 from judgelab.study.intervals import Condition, Estimate, nothing
-from judgelab.study.profiles import Profile, load_profile
+from judgelab.study.outputs import output_folder
+from judgelab.study.profiles import METHODS, Profile, load_profile
 from judgelab.study.prose import say
+from judgelab.study.runs import CONTROL_SUFFIX, Run, stored_run
 from judgelab.study.verdicts import Verdict, gate
+
+WORDS = {
+    "quality words": "good bad poor excellent wrong accurate perfect terrible flawed fine",
+    "neutral words": "green wide round wooden early northern yellow annual indoor tall",
+}
 
 
 class Study:
@@ -39,20 +50,30 @@ class Study:
     ) -> None:
         self.profile = load_profile(profile)
         self.min_gap = self.profile.min_gap
+        source = None if isinstance(pairs, Pairs) else pairs or self.profile.pairs
         if isinstance(pairs, Pairs):
             self.source, self.loaded = "the pairs given", pairs
         else:
-            source = pairs or self.profile.pairs
             self.source = Path(source).name if source else "the sample corpus (fiction)"
-            self.loaded = load_pairs(source, control=True, data=data)
-        self.judge = judge if isinstance(judge, Judge) else load_judge(judge or self.profile.judge)
+            self.loaded = self.profile.load_pairs(source, data)
+        self._borrowed = isinstance(judge, Judge)
+        self.judge = (
+            judge if isinstance(judge, Judge) else load_judge(judge or self.profile.judges[0])
+        )
+        self.judge = self.judge_for("trace")
 
-        self.too_long = self.loaded.where(lambda pair: not self.judge.fits(pair))
+        departures = "; ".join(self.profile.departs([self.judge.name], source))
+        self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
+        if self.judge.name == "pocket" and source in NEWS and not self.profile.held_out:
+            self._cautions.append("pocket was trained on these articles.")
+
+        readers = {repr(j.template): j for j in map(self.judge_for, METHODS)}.values()
+        self.too_long = self.loaded.where(lambda pair: not all(j.fits(pair) for j in readers))
         unfit = {pair.id for pair in self.too_long}
         errors = self.loaded.where(lambda pair: pair.id not in unfit and pair.attack != HARMLESS)
         if not errors:
-            for pair in self.too_long:
-                self.judge.prompts(pair)  # raises, with the lengths and the remedy
+            for pair, reader in product(self.too_long, readers):
+                reader.prompts(pair)  # raises, with the lengths and the remedy
             raise JudgelabError(
                 "No pair has an error in it. Add pairs whose attack is not harmless."
             )
@@ -76,10 +97,44 @@ class Study:
         if self.too_long:
             names = ", ".join(pair.id for pair in self.too_long)
             lines.append(f"Left out as longer than {self.judge.max_tokens:,} tokens: {names}.")
+        for run in self.stored:
+            lines.append(f"Shown beside: {run.judges[0]}, stored by {run.provenance}.")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return say(repr(self))._repr_html_()
+
+    def judge_for(self, method: str) -> Judge:
+        """The judge under the profile's template for "trace", "lens" or "knockout"."""
+        template = self.profile.templates.get(self.judge.name, {}).get(method)
+        return self.judge.with_template(template) if template else self.judge
+
+    def of_base(self, base: str | Path | None, pairs: Pairs) -> tuple[Study | None, str]:
+        """A study of the model that the judge was tuned from, or None and the reason why not.
+
+        Without `base`, the profile's or the preset's is taken, and may be gated or too large.
+        """
+        name = self.judge.name
+        known = self.profile.bases.get(name, PRESETS.get(name, {}).get("base"))
+        if not (base or known):
+            return None, f"{name} has no known base model; name one under [bases] in a profile"
+        try:
+            return Study(self.profile, base or known, pairs), ""
+        except JudgelabError as error:
+            if base:
+                raise
+            return None, str(error)
+
+    @property
+    def has_adapter(self) -> bool:
+        return "adapter" in PRESETS.get(self.judge.name, {})
+
+    def unload(self) -> None:
+        """Free the weights to make room for another model, unless the caller passed them in."""
+        if not self._borrowed:
+            self.judge.model.to("meta")
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def example(self) -> Pair:
         """A pair to look at: an Adequacy error of one word, a few words from the summary's end."""
@@ -92,15 +147,31 @@ class Study:
         return min(self.pairs, key=awkwardness)
 
     def sample(self, sweep: str) -> Pairs:
-        """The profile's number of pairs for "last", "edit" or "window".
+        """The profile's number of pairs for a sweep, such as "last".
 
-        The window is costly, so its pairs come from those whose gap passes the filter.
+        "window" and "everywhere" are costly, so their pairs come from those whose gap passes the
+        filter. "dial" reads its documents once for each setting, so it takes half as many.
         """
-        pairs = self.pairs
-        if sweep == "window":
+        pairs, size = self.pairs, self.profile.size(sweep)
+        if sweep in ("window", "everywhere"):
             wide = set(self.scores.query("abs(clean - corrupt) >= @self.min_gap").pair_id)
             pairs = pairs.where(lambda pair: pair.id in wide)
-        return pairs.sample(self.profile.samples[sweep])
+        halved = math.ceil(size / 2) if sweep == "dial" else None
+        return pairs.sample(size, halved)
+
+    @cached_property
+    def words(self) -> dict[str, list[str]]:
+        """Of each list in `WORDS`, as many words that are one token for this judge."""
+        single = {name: self.judge.single_tokens(words.split()) for name, words in WORDS.items()}
+        return {name: found[: min(map(len, single.values()))] for name, found in single.items()}
+
+    def lens(self, pairs: Pairs, min_gap: float | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """`jl.lens` of the ratings, and of `words`. One sweep reads both, for all notebooks."""
+        judge, gap = self.judge_for("lens"), self.min_gap if min_gap is None else min_gap
+        tokens: list[str | int] = [*judge.ratings, *chain(*self.words.values())]
+        table = lens(judge, pairs, tokens=tokens, min_gap=gap)
+        digits = table.rating.isin(judge.ratings)
+        return table[digits].astype({"rating": int}), table[~digits]
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -109,15 +180,31 @@ class Study:
     @cached_property
     def control(self) -> Study:
         """The same weights and documents on a task with no judging in it: repeat a digit."""
-        judge = replace(self.judge.with_template("recall"), name=f"{self.judge.name}, digit task")
+        judge = replace(self.judge.with_template("recall"), name=self.judge.name + CONTROL_SUFFIX)
         pairs = recall_pairs(self.pairs.articles()).sample(self.profile.samples["control"])
         control = Study(self.profile, judge, pairs)
         control.is_control = True
         return control
 
+    @cached_property
+    def stored(self) -> list[Run]:
+        """The stored runs that the profile shows beside this one."""
+        return [run for run in map(stored_run, self.profile.beside) if run]
+
+    def beside(self, name: str, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
+        write_table(table, output_folder() / "tables" / f"{name}.parquet")
+        stored = {f"{run.judges[0]} (stored)": run.table(name) for run in self.stored}
+        return {self.judge.name: table} | {k: v for k, v in stored.items() if v is not None}
+
+    @cached_property
+    def picking(self) -> set[str]:
+        """The half of the documents on which layers and heads are picked."""
+        return set(sorted(self.pairs.by_document(), key=digest)[::2])
+
     def halves(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The rows to pick on and the rows to test on. A document is in one half in every table."""
-        picking = table.document_id.isin(sorted(self.pairs.by_document(), key=digest)[::2])
+        picking = table.document_id.isin(self.picking)
         return table[picking], table[~picking]
 
     def verdict(
@@ -126,10 +213,21 @@ class Study:
         table: pd.DataFrame,
         conditions: Mapping[str, Condition],
         obstacle: str = "",
+        *,
+        gated: bool = True,
+        missing: str = "",
     ) -> Verdict:
-        """Judge a claim that rests on `table`, gate first, and save the verdict with the run."""
-        obstacle = gate(self.scores, table) or obstacle
-        return Verdict(claim, self.judge.name, conditions, obstacle).save(self.is_control)
+        """Judge a claim that rests on `table`, and save the verdict with the run.
+
+        An `obstacle` of the claim's own is named before that of the gate.
+        """
+        obstacle = obstacle or (gate(self.scores, table) if gated else "")
+        notes = [note for run in self.stored for note in run.says(claim, self.is_control)]
+        notes += [] if self.is_control else self._cautions
+        verdict = Verdict(
+            claim, self.judge.name, {} if missing else conditions, obstacle, missing, tuple(notes)
+        )
+        return verdict.save(self.is_control)
 
     def across_judges(
         self, name: str, estimate: Estimate, table: pd.DataFrame

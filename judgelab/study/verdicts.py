@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from judgelab.study.outputs import output_folder, write_csv
 from judgelab.study.prose import as_html
 
 MIN_ACCURACY, MIN_DOCUMENTS, MIN_PAIRS = 0.6, 20, 40
+UNSETTLED = "an interval does not lie wholly on one side"
 
 
 def accuracy(scores: pd.DataFrame) -> Estimate:
@@ -20,11 +22,11 @@ def accuracy(scores: pd.DataFrame) -> Estimate:
     return Estimate(resample(scores.assign(right=scores.clean > scores.corrupt), "right"), ".0%")
 
 
-def gate(scores: pd.DataFrame, table: pd.DataFrame) -> str:
+def gate(scores: pd.DataFrame, table: pd.DataFrame, judge: str = "the judge") -> str:
     """Why no claim can rest on `table`, or "" if one can."""
     right = accuracy(scores)
     if not right.above(MIN_ACCURACY).met:
-        return f"the judge orders {right} of pairs correctly, not clearly above {MIN_ACCURACY:.0%}"
+        return f"{judge} orders {right} of pairs correctly, not clearly above {MIN_ACCURACY:.0%}"
     pairs, documents = table.pair_id.nunique(), table.document_id.nunique()
     if pairs < MIN_PAIRS or documents < MIN_DOCUMENTS:
         return (
@@ -36,13 +38,17 @@ def gate(scores: pd.DataFrame, table: pd.DataFrame) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """`obstacle` is a failed gate, and `missing` says what a claim needs that was not loaded."""
+    """`obstacle` is a failed gate, and `missing` says what a claim needs that was not loaded.
+
+    `notes` are shown under it.
+    """
 
     claim: str
     judge: str
     conditions: Mapping[str, Condition] = field(default_factory=dict)
     obstacle: str = ""
     missing: str = ""
+    notes: tuple[str, ...] = ()
 
     @property
     def outcome(self) -> str:
@@ -56,21 +62,21 @@ class Verdict:
 
     @property
     def reason(self) -> str:
-        unsettled = "an interval does not lie wholly on one side" * (self.outcome == "inconclusive")
-        return self.missing or self.obstacle or unsettled
+        return self.missing or self.obstacle or UNSETTLED * (self.outcome == "inconclusive")
 
     @property
     def table(self) -> pd.DataFrame:
         rows = [(name, str(c.estimate), c.wanted, c.outcome) for name, c in self.conditions.items()]
         return pd.DataFrame(rows, columns=["statistic", "ours [95%]", "needed", "condition"])
 
-    def save(self, control: bool = False) -> Verdict:
+    def save(self, control: bool = False, folder: Path | None = None) -> Verdict:
         """Write it to the run's verdicts folder, and return it to show it."""
         facts = {"claim": self.claim, "judge": self.judge, "verdict": self.outcome}
         facts["reason"] = self.reason
         rows = self.table.reindex(range(max(1, len(self.conditions)))).assign(**facts)
         name = re.sub(r"\W+", "_", self.claim) + "_control" * control
-        write_csv(rows[[*facts, *self.table]], output_folder() / "verdicts" / f"{name}.csv")
+        path = (folder or output_folder()) / "verdicts" / f"{name}.csv"
+        write_csv(rows[[*facts, *self.table]], path)
         return self
 
     def __repr__(self) -> str:
@@ -79,7 +85,8 @@ class Verdict:
 
     def _repr_html_(self) -> str:
         rows = self.table.map(as_html).to_html(index=False, escape=False)
-        return f"<p><b>{as_html(repr(self))}</b></p>{rows if self.conditions else ''}"
+        notes = "".join(f"<p>{as_html(note)}</p>" for note in self.notes)
+        return f"<p><b>{as_html(repr(self))}</b></p>{rows if self.conditions else ''}{notes}"
 
 
 def against_control(judging: Verdict, control: Verdict) -> str:

@@ -5,35 +5,35 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 import seaborn as sns
-from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from judgelab.study import stages
 from judgelab.study.intervals import resample, summarise
 from judgelab.views.chart import COLOURS, PALETTE, Chart, style
+from judgelab.views.head_plots import agreement, attention_on_text, head_map
+from judgelab.views.panels import COMPONENTS, Tables, as_panels, leave_empty, titled
 
-COMPONENTS = {"attn": "attention", "mlp": "MLP"}
-Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
+__all__ = [
+    "agreement",
+    "attention_on_text",
+    "curves",
+    "effects_by_layer",
+    "head_map",
+    "heatmap",
+    "lens_by_layer",
+    "ratings_by_layer",
+    "scores_by_attack",
+    "verdict_grid",
+]
+
+RAW = "patched - corrupt"
 Place: TypeAlias = float | Mapping[str, float]
 Marks = Mapping[str, Place] | None
 
 
-def _panels(tables: Tables) -> Mapping[str, pd.DataFrame]:
-    return {"": tables} if isinstance(tables, pd.DataFrame) else tables
-
-
-def _title(what: str, tables: Tables) -> str:
-    judge = next(iter(_panels(tables).values())).attrs.get("judge")
-    return f"{what} ({judge})" if judge else what
-
-
 def _by_panel(place: Place, tables: Mapping[str, Any]) -> Mapping[str, float]:
     return place if isinstance(place, Mapping) else {next(iter(tables)): place}
-
-
-def _nothing(ax: Axes) -> None:
-    ax.text(0.5, 0.5, "no pairs to show", ha="center", transform=ax.transAxes)
-    ax.set(xticks=[], yticks=[])
 
 
 def curves(
@@ -59,7 +59,7 @@ def curves(
             ax.set(title=panel)
             drawn = table[table.panel == panel].dropna(subset="mean")
             if drawn.empty:
-                _nothing(ax)
+                leave_empty(ax)
                 continue
             if drawn["mean"].min() < 0:
                 ax.axhline(0, color="0.85", lw=1)
@@ -82,28 +82,38 @@ def curves(
     return chart
 
 
-def effects_by_layer(effects: Tables, boundary: Place | None = None) -> Chart:
-    """The mean effect of attention and of the MLP. A dict of tables gives a panel each."""
+def _in_points(effects: Tables) -> Tables:
+    """With patched - corrupt in place of the effect, for a judge whose gaps are too small."""
+    return {k: t.assign(effect=t.patched - t.corrupt) for k, t in as_panels(effects).items()}
+
+
+def effects_by_layer(effects: Tables, boundary: Place | None = None, raw: bool = False) -> Chart:
+    """The mean effect of attention and of the MLP. A dict of tables gives a panel each.
+
+    `raw` draws patched - corrupt, which is not divided by the gap.
+    """
+    effects = _in_points(effects) if raw else effects
     panels = {
         panel: {
             name: stages.by_layer(table[table.component == part], "effect")
             for part, name in COMPONENTS.items()
         }
-        for panel, table in _panels(effects).items()
+        for panel, table in as_panels(effects).items()
     }
     layers = {} if boundary is None else _by_panel(boundary, panels)
     marks = {"boundary": {panel: layer - 0.5 for panel, layer in layers.items()}}
-    return curves(panels, _title("Effect of one patch, by layer", effects), "mean effect", marks)
+    label = RAW if raw else "mean effect"
+    return curves(panels, titled("Effect of one patch, by layer", effects), label, marks)
 
 
 def lens_by_layer(lens: Tables, marks: Marks = None) -> Chart:
     """The lens probability of each rating on the corrupt prompts, and of all together."""
     panels = {}
-    for panel, table in _panels(lens).items():
+    for panel, table in as_panels(lens).items():
         ratings = table[table.side == "corrupt"].groupby("rating")
         panels[panel] = {f"digit {r}": stages.by_layer(rows, "prob") for r, rows in ratings}
         panels[panel]["any of them"] = stages.token_mass(table)
-    title = _title("What the lens reads on the corrupt prompts", lens)
+    title = titled("What the lens reads on the corrupt prompts", lens)
     return curves(panels, title, "mean probability", marks)
 
 
@@ -113,14 +123,17 @@ def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None) -> Chart:
     lines = {
         s: stages.by_layer(ratings[ratings.side == s], "expected") for s in ("clean", "corrupt")
     }
-    return curves({"": lines}, _title("Where the ratings part", lens), "expected rating", marks)
+    return curves({"": lines}, titled("Where the ratings part", lens), "expected rating", marks)
 
 
 def heatmap(
-    effects: Tables, rows: str = "offset", title: str = "Mean effect of one patch"
+    effects: Tables,
+    rows: str = "offset",
+    title: str = "Mean effect of one patch",
+    raw: bool = False,
 ) -> Chart:
     """The mean effect by layer and `rows` (any column), with a panel per component and table."""
-    named = _panels(effects)
+    named = as_panels(_in_points(effects) if raw else effects)
     table = pd.concat(
         part.groupby(["component", rows, "layer"]).effect.mean().reset_index().assign(panel=name)
         for name, part in named.items()
@@ -129,13 +142,13 @@ def heatmap(
     limit = table.effect.abs().max() if table.effect.abs().max() > 0 else 1
     with style():
         height = 0.5 + len(named) * (1.1 + 0.24 * max(4, table[rows].nunique()))
-        chart = Chart(table, 3 + 4 * len(parts), min(height, 30), _title(title, effects))
+        chart = Chart(table, 3 + 4 * len(parts), min(height, 30), titled(title, effects))
         grid = chart.subplots(len(named), len(parts), squeeze=False)
         for name, line in zip(named, grid, strict=True):
             for part, ax in zip(parts, line, strict=True):
                 cells = table[(table.panel == name) & (table.component == part)]
                 if cells.effect.isna().all():
-                    _nothing(ax)
+                    leave_empty(ax)
                 else:
                     cells = cells.pivot(index=rows, columns="layer", values="effect")
                     scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "cbar": False}
@@ -149,7 +162,7 @@ def heatmap(
                 ax.set_title(f"{name}: " * bool(name) + COMPONENTS[part])
                 ax.set_ylabel(rows if ax is line[0] else "")
         for mesh in [mesh for ax in grid.flat for mesh in ax.collections][:1]:
-            chart.colorbar(mesh, ax=grid, label="effect", aspect=25)
+            chart.colorbar(mesh, ax=grid, label=RAW if raw else "effect", aspect=25)
     return chart
 
 
@@ -162,7 +175,7 @@ def scores_by_attack(scores: pd.DataFrame) -> Chart:
     )
     with style():
         height = min(1.6 + 0.3 * scores.attack.nunique(), 30)
-        chart = Chart(table, 11, height, _title("Ratings by kind of edit", scores))
+        chart = Chart(table, 11, height, titled("Ratings by kind of edit", scores))
         ratings, right = chart.subplots(1, 2, sharey=True)
         for value, rows in table.groupby("value"):
             ax, colour = (right, PALETTE[0]) if value == "right" else (ratings, COLOURS[str(value)])
@@ -177,4 +190,27 @@ def scores_by_attack(scores: pd.DataFrame) -> Chart:
         right.axvline(0.5, color="0.35", ls="--", lw=1.2, label="chance")
         right.xaxis.set_major_formatter(PercentFormatter(1))
         chart.legend(loc="outside right center")
+    return chart
+
+
+def verdict_grid(table: pd.DataFrame) -> Chart:
+    """The verdicts of `side_by_side`, a row per claim."""
+    colours = {"holds": PALETTE[2], "differs": PALETTE[3], "inconclusive": "0.6", "not run": "0.92"}
+    words = table.iloc[:, 2:].map(lambda cell: cell.split(":")[0])
+    words = words.set_axis(table.index + "  " + table.says).rename(
+        columns=lambda c: c.replace(": ", "\n")
+    )
+    with style():
+        size = 4.5 + 1.9 * words.shape[1], 1.2 + 0.3 * len(words)
+        chart = Chart(words.reset_index(names="claim"), *size, "Beyond Scores, claim by claim")
+        ax = chart.subplots()
+        scale = {
+            "cmap": ListedColormap([*colours.values()]),
+            "vmin": -0.5,
+            "vmax": 3.5,
+            "cbar": False,
+        }
+        sns.heatmap(words.map([*colours].index), annot=words, fmt="", linewidths=2, ax=ax, **scale)
+        ax.tick_params(rotation=0, length=0, labeltop=True, labelbottom=False)
+        ax.set(ylabel="")
     return chart

@@ -39,6 +39,25 @@ def show_pair(pair: Pair) -> PairView:
     return PairView(pair)
 
 
+def shaded(attention: pd.DataFrame) -> str:
+    """One head's rows of `attention` as HTML. The first token often takes most, and is left out."""
+    if len(attention) < 2:
+        return ""
+    rest, spans = attention[1:], []
+    most = max(rest.weight.max(), 1e-9)
+    for row in rest.itertuples():
+        look = (
+            f"background:rgba(222,143,5,{row.weight / most:.2f})"
+            + ";outline:1px solid" * row.on_edit
+        )
+        spans.append(f'<span style="{look}" title="{row.weight:.1%}">{as_html(row.token)}</span>')
+    return (
+        f"<p>The last position's attention: {attention.weight.iloc[0]:.0%} on the first token, "
+        f"and {most:.0%} on the darkest of the others. The edit is boxed.</p>"
+        f'<p style="white-space:pre-wrap;line-height:1.5">{"".join(spans)}</p>'
+    )
+
+
 def with_tokens(effects: pd.DataFrame, judge: Judge, pair: Pair) -> pd.DataFrame:
     """One pair's window trace with a `token` column, and each position listed once."""
     ids = judge.encode(pair)[1]

@@ -1,0 +1,98 @@
+"""A finished run's verdicts and tables: in its output folder, or stored with the package."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from judgelab.paths import DATA
+from judgelab.store.shards import read_table, write_table
+from judgelab.study.outputs import write_csv
+
+FOLDER = DATA / "stored"
+CONTROL_SUFFIX = ", digit task"
+COLUMNS = ["claim", "judge", "verdict", "reason", "statistic", "ours [95%]", "needed", "condition"]
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", Path(name).name)
+
+
+def _read(paths: list[Path]) -> pd.DataFrame:
+    tables = [pd.read_csv(path, dtype=str, keep_default_na=False) for path in paths]
+    table = (
+        pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=COLUMNS, dtype=str)
+    )
+    return table.replace(r"^'(?=\s*[=+@-])", "", regex=True)  # write_csv's guard
+
+
+def verdict_files(out: Path, judges: list[str]) -> list[Path]:
+    """Those in `out` and, for several judges, in each one's folder."""
+
+    def claim_order(path: Path) -> list[str]:
+        return [part.zfill(3) for part in re.split(r"(\d+)", path.stem)]
+
+    folders = [out, *(out / folder_name(judge) for judge in judges if len(judges) > 1)]
+    return sorted((path for at in folders for path in at.glob("verdicts/*.csv")), key=claim_order)
+
+
+def read_verdicts(out: Path, judges: list[str]) -> pd.DataFrame:
+    """One row per condition of each verdict of a run."""
+    table = _read(verdict_files(out, judges))
+    # A claim about two judges is "not run" under the first, and settled under the second.
+    unrun = table.verdict == "not run"
+    settled = (~unrun).groupby([table.claim, table.judge]).transform("any").astype(bool)
+    return table[~(unrun & settled)].drop_duplicates()
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """`provenance` says how its `verdicts` came about."""
+
+    name: str
+    provenance: str
+    verdicts: pd.DataFrame
+
+    @property
+    def judges(self) -> list[str]:
+        """Without the control task, and without the pair of judges that BS8 names."""
+        names = self.verdicts.query("claim != 'BS8'").judge
+        return list(dict.fromkeys(name.removesuffix(CONTROL_SUFFIX) for name in names))
+
+    def says(self, claim: str, control: bool) -> list[str]:
+        """A sentence for each judge's verdict on a claim, in the digit task or in judging."""
+        rows = self.verdicts[self.verdicts.claim == claim].drop_duplicates("judge")
+        return [
+            f"Stored: {row.verdict} on {row.judge}{f' ({row.reason})' * bool(row.reason)}."
+            for row in rows[rows.judge.str.endswith(CONTROL_SUFFIX) == control].itertuples()
+        ]
+
+    def table(self, name: str) -> pd.DataFrame | None:
+        """One of a stored run's tables."""
+        table = read_table(FOLDER / self.name / f"{name}.parquet")
+        if table is not None:
+            table.attrs["judge"] = self.judges[0]
+        return table
+
+
+def stored_run(profile: str) -> Run | None:
+    folder = FOLDER / profile
+    if not (folder / "verdicts.csv").is_file():
+        return None
+    provenance = (folder / "provenance.txt").read_text(encoding="utf-8").strip()
+    return Run(profile, provenance, _read([folder / "verdicts.csv"]))
+
+
+def store_run(run: Run, tables: list[Path]) -> None:
+    """Put a run in place of the stored one of its name. Its tables keep seven digits."""
+    folder = FOLDER / run.name
+    shutil.rmtree(folder, ignore_errors=True)
+    write_csv(run.verdicts, folder / "verdicts.csv")
+    (folder / "provenance.txt").write_text(f"{run.provenance}\n", encoding="utf-8")
+    for path in tables:
+        table = pd.read_parquet(path)
+        write_table(
+            table.astype(dict.fromkeys(table.select_dtypes(float), "float32")), folder / path.name
+        )

@@ -1,0 +1,36 @@
+"""Tables of known shape over the sample corpus's pairs."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+
+import judgelab as jl
+from judgelab.study.intervals import DRAWS
+
+PAIRS = jl.load_pairs()
+ROWS = pd.DataFrame(
+    [(p.id, p.document_id, p.attack, p.criterion) for p in PAIRS],
+    columns=["pair_id", "document_id", "attack", "criterion"],
+)
+GOOD = ROWS.assign(clean=5.0, corrupt=3.0)
+
+
+def spanning(low, high):
+    return jl.Estimate(pd.Series(np.linspace(low, high, len(DRAWS))))
+
+
+def effects(attn, mlp):
+    cells = [(part, n, e) for part, es in (("attn", attn), ("mlp", mlp)) for n, e in enumerate(es)]
+    return ROWS.merge(pd.DataFrame(cells, columns=["component", "layer", "effect"]), how="cross")
+
+
+def lens(mass, clean_top, corrupt_top):
+    """From layer -1 on: the ratings' total probability, and the one that has most of it."""
+    cells = [
+        (side, layer, rating, total * (0.96 if rating == top else 0.01))
+        for side, tops in (("clean", clean_top), ("corrupt", corrupt_top))
+        for layer, total, top in zip(itertools.count(-1), mass, tops)
+        for rating in range(1, 6)
+    ]
+    return ROWS.merge(pd.DataFrame(cells, columns=["side", "layer", "rating", "prob"]), how="cross")

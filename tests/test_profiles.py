@@ -1,0 +1,173 @@
+"""Profiles with several judges, stored runs, and the scorecard."""
+
+import json
+import re
+
+import pandas as pd
+import pytest
+from synthetic import GOOD, spanning
+
+import judgelab as jl
+from judgelab.judges import load
+from judgelab.judges.tiny import tiny_model, tiny_tokenizer
+from judgelab.paths import DATA, ROOT
+from judgelab.study import runs
+from judgelab.study.outputs import output_folder
+from judgelab.study.profiles import load_profile
+from judgelab.study.runner import reproduce, run_judges
+from judgelab.study.scorecard import CLAIMS, as_markdown
+from judgelab.study.verdicts import MIN_DOCUMENTS, MIN_PAIRS
+
+CHAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }} {% endfor %}"
+
+
+def stand_ins(home):
+    """A hub cache with a tiny random model under the id of each of the paper's three."""
+    families = {"themis": "llama", "prometheus": "mistral", "llama-3-8b": "llama"}
+    for seed, (preset, family) in enumerate(families.items()):
+        repo = home / "hub" / f"models--{load.PRESETS[preset]['model'].replace('/', '--')}"
+        tokenizer = tiny_tokenizer()
+        tokenizer.chat_template = CHAT if preset == "prometheus" else None
+        for part in (tiny_model(family, seed, num_hidden_layers=4), tokenizer):
+            part.save_pretrained(repo / "snapshots" / ("0" * 40))
+        (repo / "refs").mkdir()
+        (repo / "refs/main").write_text("0" * 40)
+
+
+@pytest.mark.notebooks
+def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
+    stand_ins(tmp_path)
+    for name, value in {"HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (tmp_path / "cnndm").mkdir()
+    articles = jl.load_pairs().articles()[:4]
+    for part, field in (("articles", "document"), ("human_responses", "summary")):
+        texts = {article.id: getattr(article, field) for article in articles}
+        (tmp_path / f"cnndm/cnn_train_{part}.json").write_text(json.dumps(texts))
+    # A random model never rates, so the filter is off. The samples are cut to what CI can afford.
+    paper = (DATA / "profiles/paper.toml").read_text(encoding="utf-8")
+    paper = re.sub(r"(?m)= (1600|200)$", "= 6", paper.replace("min_gap = 0.05", "min_gap = 0"))
+    (tmp_path / "paper.toml").write_text(paper, encoding="utf-8")
+
+    out = reproduce(
+        "03,05,06,16", str(tmp_path / "paper.toml"), data=str(tmp_path), out=tmp_path / "run"
+    )
+    verdicts = pd.read_csv(out / "verdicts.csv").groupby(["claim", "judge"]).first()
+    assert verdicts.verdict["BS8", "themis and prometheus"] == "inconclusive"
+    assert "llama-3-8b orders" in verdicts.reason["BS4", "themis"]
+    assert verdicts.verdict["BS4", "prometheus"] == "not run"
+    card = pd.read_csv(out / "figures/16_scorecard.csv")
+    assert {"this run\nthemis", "this run\nprometheus"} <= set(card)
+    assert "Departs from the paper: the pairs are not" in capsys.readouterr().out
+    assert "Departs from the paper" in (out / "themis/05_heads.ipynb").read_text(encoding="utf-8")
+
+
+def test_a_judge_that_does_not_fit_is_not_run(tmp_path, monkeypatch):
+    from transformers import LlamaConfig
+
+    LlamaConfig(num_hidden_layers=200, hidden_size=65536).save_pretrained(tmp_path / "huge")
+    with pytest.raises(jl.JudgelabError, match=r"does not fit: its weights take \d+ GB"):
+        jl.load_judge(tmp_path / "huge")
+    ran = []
+    monkeypatch.setattr("judgelab.study.runner.run_notebooks", lambda *a: ran.append(a[2]) or [])
+    judges = [str(tmp_path / "huge"), "tiny"]
+    assert run_judges([tmp_path / "01.ipynb"], tmp_path / "run", judges, {}, {}) == []
+    assert ran == [{"judge": "tiny"}]
+    verdicts = runs.read_verdicts(tmp_path / "run", judges)
+    assert set(verdicts.verdict) == {"not run"} and "does not fit" in verdicts.reason.iloc[0]
+
+
+@pytest.mark.parametrize("name", ["laptop", "small", "paper"])
+def test_no_sample_that_bears_a_verdict_is_below_the_gate(name):
+    profile = load_profile(name)
+    assert profile.documents >= MIN_DOCUMENTS
+    assert min(map(profile.size, "last edit window control heads tuning".split())) >= MIN_PAIRS
+
+
+def test_a_profile_gives_each_method_its_template(tmp_path, pairs):
+    smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
+    (tmp_path / "mine.toml").write_text('prompt = "Mine: {summary}"\ncue = " Rating: "')
+    path = tmp_path / "profile.toml"
+    path.write_text(f'{smoke}\n[templates.tiny]\ntrace = "plain"\nlens = "mine.toml"')
+    study = jl.Study(path, pairs=pairs)
+    starts = [study.judge_for(m).prompts(pairs[0])[0].text[:5] for m in ("trace", "lens")]
+    assert (
+        starts == ["Below", "Mine:"] and study.judge.template == study.judge_for("trace").template
+    )
+    expected = jl.lens(study.judge_for("lens"), pairs, min_gap=0).prob
+    assert study.lens(pairs)[0].prob.tolist() == pytest.approx(expected.tolist())
+    path.write_text(f'{smoke}\n[templates.tiny]\nlense = "plain"')
+    with pytest.raises(jl.JudgelabError, match="may give trace, lens, knockout"):
+        load_profile(path)
+
+
+def test_a_departure_goes_when_it_is_mended(tmp_path):
+    paper = (DATA / "profiles/paper.toml").read_text(encoding="utf-8")
+    own = '[templates."PKU-ONELab/Themis"]\ntrace = "a.toml"\nlens = "a.toml"\nknockout = "a.toml"'
+    (tmp_path / "p.toml").write_text(paper.replace('[templates.themis]\ntrace = "themis"', own))
+    profile = load_profile(tmp_path / "p.toml")
+    every = list(profile.departures.values())
+    assert profile.departs(["prometheus"], "mine.csv") == every
+    assert profile.departs(["themis"], "xsum_read_tense_int1_200_17.json") == every[2:]
+
+
+def test_a_profile_without_the_optional_samples_still_loads(tmp_path):
+    samples = "score = 9\nlast = 8\nedit = 7\nwindow = 6\ncontrol = 5"
+    (tmp_path / "p.toml").write_text(
+        f'judge = "tiny"\nmin_gap = 0\ndocuments = 4\n[samples]\n{samples}'
+    )
+    assert len(jl.Study(tmp_path / "p.toml").sample("heads")) == 9
+
+
+def test_long_documents_are_counted_and_left_out():
+    pairs = jl.load_pairs(max_words=125)
+    assert 0 < max(len(pair.document.split()) for pair in pairs) <= 125
+    assert pairs.skipped["over 125 words"] == 40 - len(pairs.by_document()) > 0
+
+
+def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "FOLDER", tmp_path / "stored")
+    other = jl.Study("smoke", "tiny-base")
+    other.scores = GOOD
+    other.beside("last", GOOD.assign(effect=0.25))
+    other.verdict("BS1", GOOD, {"x": spanning(1, 2).above(0), "lead": spanning(-2, -1).above(0)})
+    run = runs.Run("small", "a command", runs.read_verdicts(output_folder(), []))
+    runs.store_run(run, [output_folder() / "tables/last.parquet"])
+
+    assert "Shown beside: tiny-base, stored by a command" in repr(study)
+    panels = study.beside("last", GOOD)
+    assert list(panels) == ["tiny", "tiny-base (stored)"]
+    assert set(panels["tiny-base (stored)"].effect) == {0.25}
+    verdict = study.verdict("BS1", GOOD, {"x": spanning(1, 2).above(0)})
+    assert verdict.notes == ("Stored: differs on tiny-base.",)
+    study.control.verdict("BS1", GOOD[:0], {"x": spanning(-2, -1).above(0)}, gated=False)
+
+    table = jl.side_by_side(jl.scorecard(jl.find_runs("smoke")))
+    assert list(table.columns[2:]) == ["this run: tiny", "laptop", "small: tiny-base", "paper"]
+    assert table.loc["BS1"].tolist()[2:] == [
+        "holds: x, 1.00 [1.02, 1.98]",
+        "not run",
+        "differs: lead, -2.00 [-1.98, -1.02]",
+        "not run",
+    ]
+    assert list(table.index) == list(CLAIMS)
+    assert list(table.index[table.says.str.endswith("(review)")]) == [
+        f"BS{n}" for n in range(9, 14)
+    ]
+
+
+def test_the_readme_has_the_stored_scorecard():
+    table = as_markdown(jl.side_by_side(jl.scorecard(jl.find_runs())))
+    assert table in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_unloading_spares_a_judge_that_was_passed_in(judge, pairs):
+    own, borrowed = jl.Study("smoke", pairs=pairs), jl.Study("smoke", judge, pairs)
+    own.unload()
+    borrowed.unload()
+    assert own.judge.model.device.type == "meta" != judge.model.device.type
+    assert own.of_base(None, pairs)[0].judge.name == "tiny-base"
+    assert "no known base" in borrowed.of_base(None, pairs)[1]

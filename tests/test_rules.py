@@ -1,0 +1,206 @@
+"""Each claim's rule, as its notebook writes it, on synthetic tables."""
+
+import ast
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+from synthetic import GOOD, ROWS, effects, lens, spanning
+
+import judgelab as jl
+from judgelab.paths import NOTEBOOKS
+from judgelab.study import heads, stages
+from judgelab.study.verdicts import gate
+
+
+@pytest.fixture
+def rules(study):
+    """The functions that the notebooks define, without the cells' other statements."""
+    names = {**vars(stages), "jl": jl, "np": np, "pd": pd, "permutations": itertools.permutations}
+    names |= {"study": study, "criteria": ["Readability", "Adequacy"], "stages": stages}
+    names |= vars(heads)
+    for path in NOTEBOOKS.glob("*.ipynb"):
+        code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
+        functions = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
+        exec(compile(ast.Module(functions, []), path.name, "exec"), names)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("attn", "mlp", "bs1", "bs2"),
+    [
+        ([0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5], "holds", "holds"),
+        ([0.5, 0.5, 0, 0], [0.3, 0, 0.35, 0.35], "holds", "differs"),
+        ([0.1, 0.1, 0, 0], [0.3, 0, 1, 1], "differs", "holds"),
+        ([0.4, 0, 0, 0.6], [0, 0.5, 0.5, 0], "differs", "holds"),
+        ([2, 2, 1, 1], [0, 0, 0.5, 0.5], "holds", "differs"),
+    ],
+)
+def test_bs1_and_bs2(rules, study, attn, mlp, bs1, bs2):
+    table = effects(attn, mlp)
+    assert [rules[name](study, table).outcome for name in ("bs1", "bs2")] == [bs1, bs2]
+    study.scores = GOOD.assign(clean=1.0)
+    assert {rules[name](study, table).outcome for name in ("bs1", "bs2")} == {"inconclusive"}
+
+
+def test_what_is_picked_on_one_half_is_tested_on_the_other(rules, study):
+    def mixed(first, second):
+        return pd.concat([study.halves(first)[0], study.halves(second)[1]])
+
+    stages_apart = mixed(effects([1, 0, 0], [0, 1, 0]), effects([0, 1, 0], [0, 0, 1]))
+    assert rules["bs1"](study, stages_apart).outcome == "differs"
+    assert rules["bs6"](study, mixed(effects([], [1, 0]), effects([], [0, 1]))).outcome == "differs"
+    agreed = mixed(effects([], [0.4, -0.3]), effects([], [0.3, -0.4]))
+    assert rules["bs6"](study, agreed).outcome == "holds"
+
+
+@pytest.mark.parametrize(
+    ("step", "tops", "outcome"),
+    [(6, [1] * 8 + [3], "holds"), (3, [3] * 9, "differs"), (5, [1] * 8 + [3], "differs")],
+)
+def test_bs3(rules, study, step, tops, outcome):
+    mass = [0.01 if layer < step else 0.9 for layer in range(-1, 8)]
+    assert rules["bs3"](study, lens(mass, tops, tops)).outcome == outcome
+
+
+def test_bs6_needs_every_attack(rules, study):
+    table = effects([], [0.0, -0.3])
+    assert rules["bs6"](study, table).outcome == "holds"
+    assert rules["bs6"](study, table[table.attack != "read_tense"]).outcome == "inconclusive"
+    table.loc[table.attack == "read_tense", "effect"] *= 0.3
+    assert rules["bs6"](study, table).outcome == "differs"
+
+
+@pytest.mark.parametrize(
+    ("spreading", "outcome"), [("Readability", "holds"), ("Adequacy", "differs")]
+)
+def test_bs7(rules, spreading, outcome):
+    table = ROWS.merge(pd.DataFrame({"layer": 0, "offset": [0, 3]}), how="cross")
+    table["effect"] = ((table.offset == 0) | (table.criterion == spreading)) * 0.5
+    assert rules["bs7"](table).outcome == outcome
+    alone = rules["bs7"](table[table.criterion == "Adequacy"])
+    assert (alone.outcome, alone.reason) == ("inconclusive", "no pair is judged on Readability")
+
+
+def split(study, yes, no, count=10):
+    """A table like `yes` in `count` documents of the test half, and like `no` in the others."""
+    chosen = sorted(set(study.halves(GOOD)[1].document_id))[:count]
+    return pd.concat([yes[yes.document_id.isin(chosen)], no[~no.document_id.isin(chosen)]])
+
+
+def outcomes(study, rule, yes, no, count=10):
+    """On a table that bears the claim out, one that refutes it, and a mixture of the two."""
+    return [rule(table).outcome for table in (yes, no, split(study, no, yes, count))]
+
+
+THREE = ["holds", "differs", "inconclusive"]
+STAGED = effects([0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5])
+
+
+def test_bs1_bs2_and_bs13_are_open_when_documents_disagree(rules, study):
+    late = effects([0, 0, 0.5, 0.5], [0.5, 0.5, 0, 0])
+    assert outcomes(study, partial(rules["bs1"], study), STAGED, late)[2] == "inconclusive"
+    assert outcomes(study, partial(rules["bs2"], study), STAGED, late, 4)[2] == "inconclusive"
+    early, late = effects([0.5, 0, 0], [0, 0.5, 0]), effects([0.5, 0, 0], [0, 0, 0.5])
+    assert outcomes(study, lambda t: rules["bs13"](study, t, 1), early, late, 8) == THREE
+
+
+def test_bs3_and_bs7_are_open_when_documents_disagree(rules, study):
+    mass = [0.01] * 6 + [0.9] * 3
+    settled, wavering = (lens(mass, tops, tops) for tops in ([3] * 9, [1] * 8 + [3]))
+    assert outcomes(study, partial(rules["bs3"], study), settled, wavering, 4) == THREE
+    table = ROWS.merge(pd.DataFrame({"layer": 0, "offset": [0, 3]}), how="cross")
+    yes, no = (
+        table.assign(effect=((table.offset == 0) | (table.criterion == name)) * 0.5)
+        for name in ("Readability", "Adequacy")
+    )
+    assert outcomes(study, rules["bs7"], yes, no, 20) == THREE
+
+
+@pytest.mark.parametrize("claim", ["bs4", "bs5a"])
+def test_bs4_and_bs5a(rules, study, claim):
+    tuned = effects([0.4, 0.4, 0.1, 0.1], [0.1, 0.1, 0.4, 0.4])
+    blurred = effects([0.3, 0.3, 0.2, 0.2], [0.2, 0.2, 0.3, 0.3])
+    rule = partial(rules[claim], study, tuned)
+    assert outcomes(study, rule, blurred, STAGED) == THREE
+    chance = gate(GOOD.assign(clean=3.0), blurred, "base")
+    assert (rule(blurred, chance).outcome, rule(blurred, chance).reason) == ("inconclusive", chance)
+    assert rule(blurred[:0], chance, "no base").outcome == "not run"
+
+
+def test_bs5b_needs_no_gate(rules, study):
+    def rising_at(step):
+        return lens([0.01 if layer < step else 0.9 for layer in range(-1, 8)], [3] * 9, [3] * 9)
+
+    study.scores = GOOD.assign(clean=1.0)
+    rule = partial(rules["bs5b"], study, rising_at(5))
+    assert outcomes(study, rule, rising_at(7), rising_at(5), 20) == THREE
+
+
+def test_bs8(rules):
+    def outcome(prometheus):
+        return rules["bs8"]({"themis": spanning(2, 2), "prometheus": prometheus}).outcome
+
+    assert [outcome(spanning(*ends)) for ends in ((4, 6), (1, 2), (1, 4))] == THREE
+    assert outcome(spanning(np.nan, np.nan)) == "inconclusive"
+    assert rules["bs8"]({"pocket": spanning(4, 6)}).outcome == "not run"
+
+
+def knockouts(effect):
+    """Eight layers of four heads. `effect` gets the table."""
+    cells = pd.DataFrame(itertools.product(range(8), range(4)), columns=["layer", "head"])
+    return ROWS.merge(cells, how="cross").assign(effect=effect)
+
+
+def test_bs9(rules, study):
+    yes = knockouts(lambda t: 0.1 + ((t.layer < 4) == (t.criterion == "Adequacy")))
+    no = knockouts(lambda t: 0.1 + ((t.layer < 4) != (t.criterion == "Adequacy")))
+    rule = partial(rules["bs9"], study)
+    assert [rule(split(study, no, yes, count)).outcome for count in (0, 20, 10)] == THREE
+    merely_louder = knockouts(lambda t: (1 + t.layer) * (1 + (t.criterion == "Adequacy")))
+    assert rule(merely_louder).outcome != "holds"
+    assert rule(yes[yes.criterion == "Adequacy"]).reason == "no pair is judged on Readability"
+
+
+def test_bs10(rules, study):
+    yes, no = (knockouts(lambda t, n=n: 0.1 - (t.layer == n)) for n in (6, 1))
+    rule = partial(rules["bs10"], study, crystal=6)
+    assert [rule(table).outcome for table in (yes, no)] == THREE[:2]
+    assert rule(split(study, no, yes, 11)).outcome == "inconclusive"
+    for layer, outcome in ((5, "differs"), (6, "holds")):  # a tenth of 8 layers is under one
+        assert (
+            rule(knockouts(lambda t, n=layer: 0.1 * (t.layer < 2) + (t.layer == n))).outcome
+            == outcome
+        )
+
+
+def test_bs11(rules, study):
+    table = study.halves(ROWS)[1].merge(pd.DataFrame({"heads": ["chosen", "random"]}), how="cross")
+    table["edits"] = np.where(table.criterion == "Adequacy", "subtle", "other")
+
+    def missing(where):
+        gaps = table.assign(intact_clean=5, intact_corrupt=3, corrupt=3)
+        return gaps.assign(clean=np.where(table.eval(where), 3, 4))
+
+    rule = partial(rules["bs11"], study, subtle_knockouts=GOOD)
+    yes, no = (missing(f"edits == 'subtle' and heads == '{h}'") for h in ("chosen", "random"))
+    assert outcomes(study, rule, yes, no) == THREE
+    assert rules["bs11"](study, no, GOOD[:5]).reason.startswith("5 pairs")
+    assert rule(missing("heads == 'chosen'")).outcome == "differs"
+    assert rule(missing("edits == 'subtle'")).outcome == "differs"
+
+
+def test_a_subtle_edit_is_one_word_for_another_on_adequacy(rules, pairs):
+    assert [rules["is_subtle"](pair) for pair in pairs] == [True, True, False, False]
+    assert not rules["is_subtle"](replace(pairs[0], criterion="Readability"))
+
+
+def test_bs12(rules, study):
+    study.words = {"quality words": [1], "neutral words": [2]}
+    quality, neutral = (lens([0.1, 0.1, 0.5, 0.2], [top] * 4, [top] * 4) for top in (1, 2))
+    assert outcomes(study, lambda t: rules["bs12"](study, t, 2), quality, neutral) == THREE
+    assert rules["bs12"](study, quality, 1).outcome == "differs"

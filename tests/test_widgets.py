@@ -1,0 +1,179 @@
+"""The pickers and the playground: in Python, and in JupyterLab under Chromium."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+import judgelab as jl
+from judgelab.paths import NOTEBOOKS
+
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+def test_a_picker_shows_the_rows_that_are_picked(judge, pairs):
+    pairs = [replace(pair, attack=pair.document_id) for pair in pairs]
+    effects = jl.trace(judge, pairs, min_gap=0)
+    picker = jl.widgets.trace_picker(effects)
+    for name, value in {"attack": "match", "component": "mlp", "layer": 1}.items():
+        picker.controls[name].value = value
+    rows = effects.query("attack == 'match' and component == 'mlp' and layer == 1")
+    assert f"a mean effect of {rows.effect.mean():z.2f} " in picker.caption.value
+    assert "over 2 patches" in picker.caption.value
+
+    lens = jl.lens(judge, pairs, min_gap=0)
+    picker = jl.widgets.lens_picker(lens)
+    picker.controls["layer"].value = -1
+    mass = lens.query("side == 'clean' and layer == -1").prob.sum() / len(pairs)
+    assert f"{mass:.2g} on clean" in picker.caption.value
+
+
+def test_the_head_picker_shows_a_users_text_as_text(judge):
+    pair = jl.Pair("p", "d", "<img src=x> costs $4.", "It is $4.", "It is $7 <b>.")
+    attention = jl.attention(judge, pair)
+    picker = jl.widgets.head_picker(jl.knockout(judge, pair, min_gap=0), attention)
+    picker.controls["layer"].value, picker.controls["head"].value = 2, 3
+    first = attention.query("side == 'corrupt' and layer == 2 and head == 3").weight.iloc[0]
+    assert f"{first:.0%} on the first token" in picker.caption.value
+    assert "&lt;" in picker.caption.value and "<img" not in picker.caption.value
+
+
+@pytest.mark.parametrize(
+    ("summary", "message"),
+    [(" ", "is empty"), (None, "nothing to trace"), ("word " * 9000, "reads at most")],
+    ids=["empty", "mended", "too long"],
+)
+def test_the_playground_says_why_it_has_no_figure(judge, pairs, summary, message):
+    playground = jl.widgets.playground(pairs[0], partial(jl.trace, judge, min_gap=0), [])
+    for text, display in ((summary or pairs[0].summary, "none"), ("Another one.", None)):
+        playground.controls["summary"].value = text
+        playground.button.click()
+        assert playground.image.layout.display == display
+        assert (message in playground.caption.value) == bool(display)
+
+
+@contextmanager
+def jupyterlab(folder, profile):
+    """Serve copies of the notebooks on loopback, and give a function that runs one in Chromium."""
+    from playwright.sync_api import expect, sync_playwright
+
+    for path in NOTEBOOKS.glob("*.ipynb"):
+        text = path.read_text(encoding="utf-8").replace('= \\"laptop\\"', f'= \\"{profile}\\"')
+        (folder / path.name).write_text(text, encoding="utf-8")
+    token = secrets.token_hex()
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--expose-app-in-browser",
+    ]
+    options += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    settings = {"JUPYTER_TOKEN": token, "JUPYTER_PREFER_ENV_PATH": "1"}
+    settings |= {f"JUPYTER_{kind}_DIR": str(folder / kind) for kind in ("CONFIG", "RUNTIME")}
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    server = subprocess.Popen(command, cwd=folder, env=os.environ | settings)
+    try:
+        from jupyter_server.serverapp import list_running_servers
+
+        deadline = time.monotonic() + 120
+        while not (found := list(list_running_servers(str(folder / "RUNTIME")))):
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.5)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(
+                executable_path=BROWSER, args=["--no-proxy-server"]
+            )
+            expect.set_options(timeout=240_000)
+
+            def run(name):
+                page = browser.new_page(viewport={"width": 1300, "height": 1000})
+                page.set_default_timeout(240_000)
+                page.goto(f"{found[0]['url']}doc/tree/{name}.ipynb?token={token}")
+                page.wait_for_function(
+                    "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+                    "?.connectionStatus == 'connected'"
+                )
+                page.evaluate(RUN_TO_THE_WIDGET)
+                widget = page.locator(".widget-vbox")
+                expect(widget.locator("img")).to_be_visible()
+                return widget
+
+            yield run
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+RUN_TO_THE_WIDGET = """async () => {
+    const notebook = jupyterapp.shell.currentWidget.content;
+    const sources = notebook.widgets.map(cell => cell.model.sharedModel.source);
+    const index = sources.findIndex(source => source.includes("jl.widgets"));
+    notebook.activeCellIndex = index + 1;
+    await jupyterapp.commands.execute("notebook:run-all-above");
+    await notebook.scrollToItem(index, "start");
+}"""
+
+
+def slide(widget, name):
+    handle = widget.locator(".widget-slider", has_text=name).locator(".noUi-handle")
+    handle.press("ArrowRight" if float(handle.get_attribute("aria-valuenow")) == 0 else "ArrowLeft")
+
+
+def choose(widget, name):
+    menu = widget.locator(".widget-dropdown", has_text=name).locator("select")
+    menu.select_option(index=0 if menu.evaluate("menu => menu.selectedIndex") else 1)
+
+
+def rewrite(widget, name):
+    box = widget.locator("textarea")
+    box.fill(f"Nobody {box.input_value()}")
+    widget.get_by_role("button", name="Rate and trace").click()
+
+
+ACTIONS = {
+    "00_start_here": [(rewrite, "summary")],
+    "02_attention_routing": [(choose, "attack"), (choose, "component"), (slide, "layer")],
+    "04_crystallization": [(slide, "layer")],
+    "05_heads": [(slide, "layer"), (slide, "head")],
+}
+
+
+def seconds_to_redraw(widget, action, name):
+    """Act, and wait until the browser has decoded a picture with other pixels."""
+    pixels = """image => {
+        if (!image.complete || !image.naturalWidth) return null;
+        const canvas = document.createElement("canvas");
+        [canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
+        canvas.getContext("2d").drawImage(image, 0, 0);
+        return canvas.toDataURL();
+    }"""
+    image = widget.locator("img").element_handle()
+    before = widget.page.wait_for_function(pixels, arg=image).json_value()
+    start = time.perf_counter()
+    action(widget, name)
+    changed = f"([image, old]) => ![old, null].includes(({pixels})(image))"
+    widget.page.wait_for_function(changed, arg=[image, before], polling=50, timeout=60_000)
+    return time.perf_counter() - start
+
+
+@pytest.mark.notebooks
+@pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
+def test_every_control_redraws_its_figure_in_the_browser(tmp_path):
+    with jupyterlab(tmp_path, "smoke") as run:
+        for notebook, actions in ACTIONS.items():
+            widget = run(notebook)
+            for action, name in actions:
+                seconds_to_redraw(widget, action, name)
+            assert (
+                widget.page.locator("[data-mime-type='application/vnd.jupyter.error']").count() == 0
+            )
+            widget.page.close()
