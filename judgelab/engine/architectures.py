@@ -24,6 +24,31 @@ def soft_capped(model: Any, logits: Tensor) -> Tensor:
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
+class _Linear(torch.nn.Module):
+    """A linear layer that puts its weights first: for a few dozen rows, a CPU is faster so."""
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.tensors = layer.weight, layer.bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        weight, bias = self.tensors
+        if not rows.is_cpu or not 8 <= rows.shape[:-1].numel() <= 128:
+            return F.linear(rows, weight, bias)
+        out = (weight @ rows.flatten(0, -2).T).T.contiguous().view(*rows.shape[:-1], -1)
+        return out if bias is None else out + bias
+
+
+def _twin(module: Any) -> Any:
+    """A shallow copy, which shares the weights and leaves the user's model as it was."""
+    twin = copy.copy(module)
+    twin._modules = {
+        name: _Linear(child) if type(child) is torch.nn.Linear else child
+        for name, child in module._modules.items()
+    }
+    return twin
+
+
 class Blocks:
     """A model's own modules, called a part of a block at a time with another attention function."""
 
@@ -33,13 +58,14 @@ class Blocks:
         self.config = self.decoder.config
         self.gemma = self.config.model_type == "gemma3_text"
         self.layers = list(self.decoder.layers)
-        # Shallow copies share the weights, and leave the user's model as it was.
         config = copy.deepcopy(self.config)
         config._attn_implementation = attention_function
-        self.attention = [copy.copy(layer.self_attn) for layer in self.layers]
+        self.attention = [_twin(layer.self_attn) for layer in self.layers]
+        self.projections = [module.o_proj for module in self.attention]
+        self.mlps = [_twin(layer.mlp) for layer in self.layers]
         for module in self.attention:
             module.config = config
-            module._modules = module._modules | {"o_proj": torch.nn.Identity()}
+            module.o_proj = torch.nn.Identity()
 
     def embed(self, ids: list[int]) -> Tensor:
         return self.decoder.embed_tokens(torch.tensor([ids], device=self.model.device))
@@ -66,16 +92,16 @@ class Blocks:
     def attn(self, layer: int, heads: Tensor) -> Tensor:
         """What attention adds to the stream, given its heads' outputs."""
         block = self.layers[layer]
-        out = block.self_attn.o_proj(heads.flatten(-2))
+        out = self.projections[layer](heads.flatten(-2))
         return block.post_attention_layernorm(out) if self.gemma else out
 
     def mlp(self, layer: int, stream: Tensor) -> Tensor:
         """What the MLP adds to the stream."""
         block = self.layers[layer]
         if self.gemma:
-            out = block.mlp(block.pre_feedforward_layernorm(stream))
+            out = self.mlps[layer](block.pre_feedforward_layernorm(stream))
             return block.post_feedforward_layernorm(out)
-        return block.mlp(block.post_attention_layernorm(stream))
+        return self.mlps[layer](block.post_attention_layernorm(stream))
 
     def logits(self, stream: Tensor, tokens: list[int] | None = None) -> Tensor:
         """Logits of every token or, multiplied out in float32, of `tokens` alone."""
