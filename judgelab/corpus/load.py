@@ -89,6 +89,12 @@ def _gather(
     return found, articles, skipped
 
 
+def are_authors_files(source: str | Path | None) -> bool:
+    """Whether a file, or all those of a folder, are named as those of Beyond Scores are."""
+    paths = _files(Path(source or SAMPLE).expanduser())
+    return all(_AUTHORS_FILE.fullmatch(path.stem) for path in paths)
+
+
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
