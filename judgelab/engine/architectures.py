@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def can_replay(model: Any) -> bool:
@@ -25,7 +26,7 @@ def soft_capped(model: Any, logits: Tensor) -> Tensor:
 
 
 class _Linear(torch.nn.Module):
-    """A linear layer that puts its weights first: for a few dozen rows, a CPU is faster so."""
+    """A linear layer on oneDNN, which on AMD processors is up to twice as fast as torch's MKL."""
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__()
@@ -33,10 +34,10 @@ class _Linear(torch.nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         weight, bias = self.tensors
-        if not rows.is_cpu or not 8 <= rows.shape[:-1].numel() <= 128:
-            return F.linear(rows, weight, bias)
-        out = (weight @ rows.flatten(0, -2).T).T.contiguous().view(*rows.shape[:-1], -1)
-        return out if bias is None else out + bias
+        suits = _ONEDNN and rows.is_cpu and rows.dtype == torch.float32
+        if suits and rows.shape[:-1].numel() >= 4 and not torch.is_grad_enabled():
+            return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return F.linear(rows, weight, bias)
 
 
 def _twin(module: Any) -> Any:
