@@ -14,7 +14,7 @@ def test_folders_import_only_from_earlier_ones():
     for place, folder in enumerate(ORDER):
         for path in (Path(judgelab.__file__).parent / folder).glob("*.py"):
             used = set(re.findall(r"from judgelab\.?(\w*)", path.read_text(encoding="utf-8")))
-            assert used <= {"errors", "paths", *ORDER[: place + 1]}, path
+            assert used <= {"errors", "files", "paths", *ORDER[: place + 1]}, path
 
 
 def test_transformer_lens_is_imported_only_for_the_hooks_engine():

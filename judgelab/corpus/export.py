@@ -9,6 +9,7 @@ from judgelab.corpus.load import load_articles
 from judgelab.corpus.pairs import Pairs
 from judgelab.corpus.writer import Writer, write_pairs
 from judgelab.errors import JudgelabError
+from judgelab.files import replacing
 
 
 def _check_target(path: Path, overwrite: bool) -> None:
@@ -24,10 +25,8 @@ def save_pairs(pairs: Pairs, path: str | Path, made_by: str = "", overwrite: boo
     _check_target(path, overwrite)
     rows = [json.dumps(asdict(pair) | {"made_by": made_by}) for pair in pairs]
     text = "\n".join(rows) if path.suffix.lower() == ".jsonl" else "[\n" + ",\n".join(rows) + "\n]"
-    draft = path.with_name(f"{path.name}.part")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_text(f"{text}\n", encoding="utf-8")
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(f"{text}\n", encoding="utf-8")
 
 
 def export_pairs(

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from judgelab.corpus.attacks import Attack, choose_attacks, numbered
 from judgelab.corpus.pairs import Article, Pairs, digest, find_edits
 from judgelab.errors import JudgelabError
+from judgelab.files import replacing
 
 _TASK = """\
 You make test cases for a judge of summaries. The user sends a JSON object with an article and a \
@@ -154,9 +155,9 @@ def write_pairs(
         path = Path(replies, f"{digest(writer.model, writer.temperature, *request)}.json")
         try:
             if not path.exists():
-                draft = path.with_suffix(".part")
-                draft.write_text(json.dumps(writer.corrupt(article, attack, k)), encoding="utf-8")
-                draft.replace(path)
+                reply = json.dumps(writer.corrupt(article, attack, k))
+                with replacing(path) as draft:
+                    draft.write_text(reply, encoding="utf-8")
         except BadReply as fault:
             skipped[str(fault)] += 1
             continue

@@ -1,7 +1,6 @@
 """The result store: `<folder>/<sweep>/<document>.parquet`, written whole or not at all."""
 
 import os
-import uuid
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from judgelab.errors import JudgelabError
+from judgelab.files import replacing
 
 FORMAT = 1
 _FORMAT_KEY = b"judgelab_format"
@@ -19,14 +19,9 @@ _FORMAT_KEY = b"judgelab_format"
 def write_table(table: pd.DataFrame, path: Path) -> None:
     arrow = pa.Table.from_pandas(table, preserve_index=False)
     arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as draft:
             pq.write_table(arrow, draft, compression="zstd")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise JudgelabError(
             f"Cannot store results in {path.parent} ({error}). Point JUDGELAB_CACHE elsewhere."
