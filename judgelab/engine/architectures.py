@@ -35,9 +35,14 @@ class _Linear(torch.nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         weight, bias = self.tensors
         suits = _ONEDNN and rows.is_cpu and rows.dtype == torch.float32
-        if suits and rows.shape[:-1].numel() >= 4 and not torch.is_grad_enabled():
-            return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-        return F.linear(rows, weight, bias)
+        if not suits or not rows.numel() or torch.is_grad_enabled():
+            return F.linear(rows, weight, bias)
+        flat = rows.flatten(0, -2)
+        count = len(flat)
+        if count > 128 and count % 16:  # oneDNN compiles a kernel for each new number of rows
+            flat = torch.cat([flat, flat[: -count % 16]])
+        out = torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")
+        return out[:count].view(*rows.shape[:-1], -1)
 
 
 def _twin(module: Any) -> Any:

@@ -61,14 +61,21 @@ def shared_prefix_attention(
 
     # With groups first, all rows' queries meet a group's prefix in one matrix product.
     q = (q * scaling).reshape(rows, groups, -1, size).transpose(0, 1).contiguous()
-    on_prefix = (q.flatten(1, 2) @ keys.mT).view(*q.shape[:3], start)
-    scores = torch.cat([on_prefix, q @ k.transpose(0, 1).mT], dim=-1)
+    fused = q.is_cpu and not sliding_window and q.dtype.itemsize >= 4
+    if fused:  # the prefix counts as one key: its score is its log-sum-exp, its value its output
+        summed, on_prefix = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            q.flatten(1, 2)[None], keys[None], values[None], scale=1.0
+        )
+    else:
+        on_prefix = q.flatten(1, 2) @ keys.mT
+    scores = torch.cat([on_prefix.reshape(*q.shape[:3], -1), q @ k.transpose(0, 1).mT], dim=-1)
 
     first = 0 if sliding_window else start  # with no window, all of the prefix is in sight
     seen = _in_sight(queries, range(first, start + tail), sliding_window, q.device)
-    scores[..., first:].masked_fill_(~seen.repeat(heads // groups, 1), -torch.inf)
+    scores[..., -seen.shape[1] :].masked_fill_(~seen.repeat(heads // groups, 1), -torch.inf)
 
     weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
-    out = (weights[..., :start].flatten(1, 2) @ values).view_as(q)
-    out += weights[..., start:] @ v.transpose(0, 1)
+    before = weights[..., :-tail].flatten(1, 2)
+    out = (before * summed[0] if fused else before @ values).reshape_as(q)
+    out += weights[..., -tail:] @ v.transpose(0, 1)
     return out.transpose(0, 1).reshape(rows, heads, tail, size).transpose(1, 2), None

@@ -152,7 +152,10 @@ class Replay:
         stream = out = reading.stream[layer, None, start - reading.start :]
         rotations = self.blocks.rotations(stream, start)
         for step in range(len(PARTS) * layer, self._steps):
-            out = self._part(step, stream, out, rotations, start, remember=False)
+            if step < self._steps - 1:
+                out = self._part(step, stream, out, rotations, start, remember=False)
+            else:  # the top MLP counts at the last position alone
+                out = self.blocks.mlp(-1, stream[:, -1:]).repeat(1, stream.shape[1], 1)
             if joining := joins.count(step):
                 stream, out = (torch.cat([rows, *[rows[:1]] * joining]) for rows in (stream, out))
             for row, intervention in due[step]:
