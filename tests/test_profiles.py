@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -126,6 +127,25 @@ def test_long_documents_are_counted_and_left_out():
     pairs = jl.load_pairs(max_words=125)
     assert 0 < max(len(pair.document.split()) for pair in pairs) <= 125
     assert pairs.skipped["over 125 words"] == 40 - len(pairs.by_document()) > 0
+
+
+def test_more_rounds_add_other_errors_and_keep_the_first():
+    one, three = (jl.load_pairs(attacks="adeq_coreference", rounds=n) for n in (1, 3))
+    assert three[: len(one)] == one and len(three) > len(one)
+    assert len({(pair.summary, pair.corrupted) for pair in three}) == len(three)
+    assert len(three) + three.skipped["an earlier round's error"] == 3 * len(one)
+
+
+def test_screening_draws_every_sample_from_the_pairs_that_pass(judge, pairs):
+    scores = jl.score(judge, pairs)
+    gaps = (scores.clean - scores.corrupt).abs()
+    profile = replace(load_profile("laptop"), min_gap=gaps.median(), screen=True)
+    screened = jl.Study(profile, judge, pairs)
+    wide = set(scores.pair_id[gaps >= gaps.median()])
+    for sweep in ("last", "edit", "heads"):
+        drawn = {pair.id for pair in screened.sample(sweep)}
+        assert drawn <= wide and len(drawn) == min(len(wide), profile.size(sweep))
+    assert "Each sweep draws from" in repr(screened)
 
 
 def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch):

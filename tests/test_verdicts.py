@@ -54,6 +54,13 @@ def test_a_verdict_needs_every_condition_to_hold_and_any_to_differ():
     assert repr(jl.Verdict("BS0", "pocket", {"a": met})) == "BS0: holds on pocket"
 
 
+def test_a_verdict_names_the_condition_that_had_no_pairs():
+    empty, one = (jl.Estimate(pd.Series([value] * 5)) for value in (float("nan"), 1.0))
+    conditions = {"typos": empty.above(0), "names": one.above(0)}
+    assert jl.Verdict("X", "j", conditions).reason == "too few pairs pass the filters for typos"
+    assert jl.Verdict("X", "j", conditions | {"numbers": one.above(2)}).reason == ""
+
+
 def test_the_gate():
     two_each = GOOD.groupby("document_id").head(2)
     assert gate(GOOD, two_each[:40]) == ""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from judgelab.corpus.attacks import CONTROL, Attack, make_pairs
+from judgelab.corpus.attacks import CONTROL, Attack, choose_attacks, make_pairs
 from judgelab.corpus.news import NEWS, load_news
 from judgelab.corpus.pairs import Article, Pair, Pairs, digest, usual_criterion
 from judgelab.corpus.records import SUFFIXES, Record, read_records
@@ -26,6 +26,7 @@ def load_pairs(
     attacks: Iterable[Attack | str] | None = None,
     k: int = 1,
     seed: int = 0,
+    rounds: int = 1,
     control: bool = False,
     criterion: str | None = None,
     data: str | Path | None = None,
@@ -35,10 +36,11 @@ def load_pairs(
     """Pairs from `source`: a file, a folder of files, "cnndm", "xsum" or (None) the sample corpus.
 
     Where the source has no corrupted summaries, `attacks` (by default the paper's eight) make
-    them, with `k` errors each. `control` adds a harmless edit of each clean summary. `criterion`
-    serves rows that name none. `data` is a local folder for the news sets, and `held_out=False`
-    takes their other articles, on which `pocket` was trained. Rows that give no pair, or whose
-    document has over `max_words` words, are counted in the result's `skipped`.
+    them, with `k` errors each, once for each of `rounds` seeds from `seed` on. `control` adds a
+    harmless edit of each clean summary. `criterion` serves rows that name none. `data` is a local
+    folder for the news sets, and `held_out=False` takes their other articles, on which `pocket`
+    was trained. Rows that give no pair, or whose document has over `max_words` words, are counted
+    in the result's `skipped`.
     """
     found, articles, skipped = _gather(source, criterion, data, held_out)
     if max_words:
@@ -51,8 +53,16 @@ def load_pairs(
             f"{source} has corrupted summaries already, so `attacks` and `k` do not apply. "
             "To attack its clean ones, use make_pairs(load_pairs(source).articles(), ...)."
         )
-    made = make_pairs(articles, attacks, k=k, seed=seed)
-    skipped.update(made.skipped)
+    if rounds < 1:
+        raise JudgelabError(f"Use 1 round or more, not {rounds}.")
+    chosen = choose_attacks(attacks, k)
+    made: list[Pair] = []
+    for number in range(seed, seed + rounds):
+        earlier = {replace(pair, id="") for pair in made}
+        drawn = make_pairs(articles, chosen, k=k, seed=number)
+        fresh = [pair for pair in drawn if replace(pair, id="") not in earlier]
+        made += fresh
+        skipped += Counter({**drawn.skipped, "an earlier round's error": len(drawn) - len(fresh)})
     pairs = _identified([*found, *made])
     if not pairs:
         reasons = ", ".join(f"{count}: {why}" for why, count in skipped.items()) or "it is empty"

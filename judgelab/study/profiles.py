@@ -36,6 +36,8 @@ class Profile:
     bases: dict[str, str] = field(default_factory=dict)
     beside: list[str] = field(default_factory=list)
     departures: dict[str, str] = field(default_factory=dict)
+    rounds: int = 1
+    screen: bool = False
 
     def __post_init__(self) -> None:
         if set(self.samples) - set(OPTIONAL_SWEEPS) != set(SWEEPS):
@@ -43,9 +45,13 @@ class Profile:
                 f"[samples] must give {', '.join(SWEEPS)}, "
                 f"and may give {', '.join(OPTIONAL_SWEEPS)}"
             )
-        counts = self.documents, self.max_words or 1, *self.samples.values()
+        counts = self.documents, self.max_words or 1, self.rounds, *self.samples.values()
         if not all(type(n) is int and n > 0 for n in counts):
-            raise ValueError("documents, max_words and samples must be whole numbers above 0")
+            raise ValueError(
+                "documents, max_words, rounds and samples must be whole numbers above 0"
+            )
+        if not (isinstance(self.screen, bool) and isinstance(self.held_out, bool)):
+            raise ValueError("screen and held_out must be true or false")
         if not (isinstance(self.min_gap, int | float) and self.min_gap >= 0):
             raise ValueError("min_gap must be a number from 0 up")
         for texts in (self.judges or None, self.beside, [*self.departures.values()]):
@@ -77,6 +83,7 @@ class Profile:
         """The pairs of `source`, or else the profile's own, each with its harmless control."""
         return load_pairs(
             source or self.pairs,
+            rounds=self.rounds,
             control=True,
             data=data,
             held_out=self.held_out,

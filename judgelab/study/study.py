@@ -94,6 +94,11 @@ class Study:
             f"From {self.source}: {self.loaded!r}.",
             f"Studied here: {self.pairs!r}, and {len(self.harmless)} harmless edits.",
         ]
+        if self.profile.screen:
+            lines.append(
+                f"Each sweep draws from the pairs whose ratings differ by {self.min_gap:g} or "
+                "more. 01_error_sensitivity counts them."
+            )
         if self.too_long:
             names = ", ".join(pair.id for pair in self.too_long)
             lines.append(f"Left out as longer than {self.judge.max_tokens:,} tokens: {names}.")
@@ -150,10 +155,11 @@ class Study:
         """The profile's number of pairs for a sweep, such as "last".
 
         "window" and "everywhere" are costly, so their pairs come from those whose gap passes the
-        filter. "dial" reads its documents once for each setting, so it takes half as many.
+        filter, as all do under a profile with `screen`. "dial" reads its documents once for each
+        setting, so it takes half as many.
         """
         pairs, size = self.pairs, self.profile.size(sweep)
-        if sweep in ("window", "everywhere"):
+        if sweep in ("window", "everywhere") or (self.profile.screen and sweep != "score"):
             wide = set(self.scores.query("abs(clean - corrupt) >= @self.min_gap").pair_id)
             pairs = pairs.where(lambda pair: pair.id in wide)
         halved = math.ceil(size / 2) if sweep == "dial" else None

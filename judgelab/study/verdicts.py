@@ -62,7 +62,10 @@ class Verdict:
 
     @property
     def reason(self) -> str:
-        return self.missing or self.obstacle or UNSETTLED * (self.outcome == "inconclusive")
+        if self.missing or self.obstacle or self.outcome != "inconclusive":
+            return self.missing or self.obstacle
+        empty = [name for name, c in self.conditions.items() if pd.isna(c.estimate.interval[0])]
+        return f"too few pairs pass the filters for {', '.join(empty)}" if empty else UNSETTLED
 
     @property
     def table(self) -> pd.DataFrame:
