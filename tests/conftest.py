@@ -53,6 +53,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("JUDGELAB_OUT", str(tmp_path / "out"))
     monkeypatch.delenv("JUDGELAB_SHIPPED", raising=False)
+    monkeypatch.delenv("JUDGELAB_PREFIXES", raising=False)
     return tmp_path / "cache"
 
 

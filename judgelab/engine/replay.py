@@ -16,6 +16,7 @@ from torch import Tensor
 from judgelab.engine.architectures import Blocks
 from judgelab.engine.attention import Memory, shared_prefix_attention
 from judgelab.engine.interface import PARTS, Intervention, Measure, Reading, Variant
+from judgelab.engine.prefixes import Prefixes
 from judgelab.judges.judge import Judge
 
 CHUNK = 512
@@ -41,6 +42,7 @@ class Replay:
         self.answers = judge.rating_ids
         self.budget = budget or (2**32 if judge.model.device.type == "cuda" else 2**27)
         self._memory = [Memory() for _ in self.blocks.layers]
+        self._prefixes = Prefixes.of(judge)
         self._steps = len(PARTS) * len(self._memory)
         self._ids: list[int] = []
         self._reading: Reading | None = None
@@ -49,6 +51,8 @@ class Replay:
     def read(self, ids: list[int], start: int) -> Reading:
         known = min(start, len(commonprefix([self._ids, ids])))
         self._ids, self._reading = ids[:known], None  # true even if this read is interrupted
+        if self._prefixes:
+            known = self._prefixes.load(ids[:start], known, self._memory)
         chunks = [
             self._extend(ids[first : first + CHUNK], first, skip=max(0, start - first))
             for first in range(known, len(ids), CHUNK)
@@ -57,6 +61,8 @@ class Replay:
         by_part = dict(zip(PARTS, outputs, strict=True))
         self._reading = Reading(start, by_part, stream, self.decode(stream[-1, -1]))
         self._ids = list(ids)
+        if self._prefixes and start > known:
+            self._prefixes.save(ids, known, self._memory)
         return self._reading
 
     @torch.no_grad()

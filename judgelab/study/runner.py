@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from unittest.mock import patch
 import nbformat
 
 from judgelab.corpus.news import NEWS
+from judgelab.engine import prefixes
 from judgelab.errors import JudgelabError
 from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_template
@@ -23,6 +25,8 @@ from judgelab.study.scorecard import CLAIMS
 from judgelab.study.verdicts import Verdict
 
 SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
+SCRATCH = "judgelab-prefixes"
+"""A run's notebooks share their articles' keys and values here. A stopped run leaves it."""
 
 
 def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[Path]:
@@ -68,7 +72,9 @@ def run_notebooks(
                 f"{notebook.stem} has no parameter {min(unknown)!r}. Use {', '.join(known)}."
             )
     out.mkdir(parents=True, exist_ok=True)
+    scratch = out.resolve() / SCRATCH
     settings = {
+        prefixes.VARIABLE: os.environ.get(prefixes.VARIABLE, str(scratch)),
         "JUDGELAB_OUT": str(out.resolve()),
         "JUPYTER_PREFER_ENV_PATH": "1",  # this Python's kernel, not another named python3
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -104,6 +110,7 @@ def run_notebooks(
             continue
         failed.append(notebook.stem)
         print(f"{label} FAILED {problem}\nIts partial copy is {copy}", flush=True)
+    shutil.rmtree(scratch, ignore_errors=True)
     return failed
 
 
