@@ -10,6 +10,13 @@ from judgelab.study import stages
 from judgelab.study.verdicts import gate
 
 
+@pytest.mark.parametrize("documents", range(1, 7))
+def test_a_few_documents_give_a_value_and_no_interval(documents):
+    table = pd.DataFrame({"document_id": range(documents), "x": 1.0})
+    shown = repr(jl.Estimate(jl.resample(table, "x")))
+    assert shown == ("1.00 [too few documents]" if documents < 5 else "1.00 [1.00, 1.00]")
+
+
 def test_documents_are_resampled_and_not_pairs():
     few = pd.DataFrame({"document_id": range(30), "x": np.arange(30.0)})
     once, copied = (jl.Estimate(jl.resample(pd.concat([few] * n), "x")) for n in (1, 50))

@@ -17,6 +17,8 @@ import pandas as pd
 
 RESAMPLES = 1000
 DRAWS = pd.RangeIndex(RESAMPLES + 1, name="draw")
+FEWEST = 5
+"""Documents for an interval. A group in fewer is also missing from over 1% of the resamples."""
 
 
 def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> Any:
@@ -36,6 +38,8 @@ def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> A
     # RandomState's stream is frozen, so the intervals are the same under every NumPy.
     picks = np.random.RandomState(0).multinomial(size, [1 / size] * size, RESAMPLES)
     weights = pd.DataFrame(np.vstack([np.ones(size), picks]), DRAWS, sums.index)
+    if size < FEWEST:  # one document alone would give an interval of no width
+        weights.iloc[1:] = np.nan
     return ((weights @ sums) / (weights @ counts)).sort_index(axis=1)
 
 
