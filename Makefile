@@ -16,7 +16,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
 TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA
-TAKES_publish := PROFILE DATA
+TAKES_publish := PROFILE NB DATA
 TAKES_train := DATA STEPS
 KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
@@ -46,8 +46,8 @@ test: check ## All of check, then run the notebooks and compare their outputs
 train: $(READY) ## Train the pocket adapter into runs/train [DATA=folder STEPS=n]
 	@$(BIN)/judgelab train $(call option,DATA,data) $(call option,STEPS,steps)
 
-publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small DATA=folder]
-	@$(BIN)/judgelab publish $(call option,PROFILE,profile) $(call option,DATA,data)
+publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder]
+	@$(BIN)/judgelab publish $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
 
 lock: $(BIN)/python ## Bring requirements.lock in line with pyproject.toml
 	$(BIN)/python -m pip install -q uv

@@ -21,26 +21,30 @@ WORK = ROOT / "runs/publish"
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def publish(profile: str = "laptop", data: str | None = None) -> None:
+def publish(profile: str = "laptop", data: str | None = None, notebooks: str | None = None) -> None:
     """Compute a profile and store it, then run the notebooks again as a reader first sees them.
 
-    A stopped run goes on from the results in runs/publish.
+    A stopped run goes on from the results in runs/publish. `notebooks` renews a part of a stored
+    run, and keeps the rest.
     """
     if not (ROOT / ".git").exists():
         raise JudgelabError("Publishing changes a git checkout of judgelab. Run it in one.")
     if profile not in PROFILES:
         raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
     settings, out, laptop = load_profile(profile), WORK / profile, profile == "laptop"
-    note = _provenance(profile, data)
+    if laptop and notebooks:
+        raise JudgelabError("The laptop profile's notebooks share their tables. Leave NB out.")
+    chosen = _findings(notebooks)
+    note = _provenance(profile, data, chosen if notebooks else [])
     parameters = {"profile": profile} | ({"data": data} if data else {})
     environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
     environment |= _CPU_ONLY if laptop else {}
-    _stop_if(run_judges(_findings(), out, settings.judges, parameters, environment))
+    _stop_if(run_judges(chosen, out, settings.judges, parameters, environment))
     if laptop:
         ship(Store(out / "store"), note)
     first = out / folder_name(settings.judges[0]) if len(settings.judges) > 1 else out
     tables = [] if laptop else list(first.glob("tables/*.parquet"))
-    store_run(Run(profile, note, read_verdicts(out, settings.judges)), tables)
+    store_run(Run(profile, note, read_verdicts(out, settings.judges)), tables, bool(notebooks))
     refresh()
     shutil.rmtree(out)
 
@@ -63,15 +67,16 @@ def refresh() -> None:
     readme.write_text(text, encoding="utf-8")
 
 
-def _findings() -> list[Path]:
-    return [notebook for notebook in find_notebooks() if notebook != SCORECARD]
+def _findings(wanted: str | None = None) -> list[Path]:
+    return [notebook for notebook in find_notebooks(wanted) if notebook != SCORECARD]
 
 
-def _provenance(profile: str, data: str | None) -> str:
+def _provenance(profile: str, data: str | None, part: list[Path]) -> str:
     """The command, the commit and the hardware."""
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.check_output(describe, cwd=ROOT, text=True).strip()
     command = "make publish" + f" PROFILE={profile}" * (profile != "laptop")
+    command += f" NB={','.join(notebook.stem[:2] for notebook in part)}" * bool(part)
     on_gpu = profile != "laptop" and torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
     return f"{command}{' DATA=folder' * bool(data)} at commit {commit}, on {hardware}"

@@ -28,14 +28,16 @@ def _read(paths: list[Path]) -> pd.DataFrame:
     return table.replace(r"^'(?=\s*[=+@-])", "", regex=True)  # write_csv's guard
 
 
+def _in_order(claim: str) -> str:
+    """A key that puts BS2 before BS10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(3), claim)
+
+
 def verdict_files(out: Path, judges: list[str]) -> list[Path]:
     """Those in `out` and, for several judges, in each one's folder."""
-
-    def claim_order(path: Path) -> list[str]:
-        return [part.zfill(3) for part in re.split(r"(\d+)", path.stem)]
-
     folders = [out, *(out / folder_name(judge) for judge in judges if len(judges) > 1)]
-    return sorted((path for at in folders for path in at.glob("verdicts/*.csv")), key=claim_order)
+    files = (path for at in folders for path in at.glob("verdicts/*.csv"))
+    return sorted(files, key=lambda path: _in_order(path.stem))
 
 
 def read_verdicts(out: Path, judges: list[str]) -> pd.DataFrame:
@@ -85,10 +87,22 @@ def stored_run(profile: str) -> Run | None:
     return Run(profile, provenance, _read([folder / "verdicts.csv"]))
 
 
-def store_run(run: Run, tables: list[Path]) -> None:
-    """Put a run in place of the stored one of its name. Its tables keep seven digits."""
+def store_run(run: Run, tables: list[Path], partial: bool = False) -> None:
+    """Put a run in place of the stored one of its name. Its tables keep seven digits.
+
+    A `partial` run replaces only its own claims and tables, and adds to the provenance.
+    """
     folder = FOLDER / run.name
-    shutil.rmtree(folder, ignore_errors=True)
+    if partial and (old := stored_run(run.name)):
+        verdicts = pd.concat(
+            [old.verdicts[~old.verdicts.claim.isin(run.verdicts.claim)], run.verdicts]
+        )
+        verdicts = verdicts.sort_values(
+            "claim", key=lambda names: names.map(_in_order), kind="stable"
+        )
+        run = Run(run.name, f"{old.provenance}, then {run.provenance}", verdicts)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
     write_csv(run.verdicts, folder / "verdicts.csv")
     (folder / "provenance.txt").write_text(f"{run.provenance}\n", encoding="utf-8")
     for path in tables:
