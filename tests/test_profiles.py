@@ -148,6 +148,37 @@ def test_screening_draws_every_sample_from_the_pairs_that_pass(judge, pairs):
     assert "Each sweep draws from" in repr(screened)
 
 
+def test_screening_takes_in_other_documents_only_when_too_few_pairs_pass(judge):
+    pairs = jl.load_pairs(attacks="read_spelling")[:8]
+    smoke = load_profile("smoke")
+    samples = smoke.samples | {"last": 2, "tuning": 50}
+    profile = replace(smoke, documents=2, samples=samples, screen=True)
+    study = jl.Study(profile, judge, pairs)
+    assert study.sample("last") == study.pairs
+    wider = study.sample("tuning")
+    assert len(wider.by_document()) == 4 and wider[:2] == study.pairs
+    assert list(map(len, study.halves(jl.score(judge, wider)))) == [2, 2]
+    plain = jl.Study(replace(profile, screen=False), judge, pairs)
+    assert plain.sample("tuning") == study.pairs and plain.picking < study.picking
+
+
+def test_a_partial_run_replaces_only_its_own_claims_and_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "FOLDER", tmp_path / "stored")
+    for command, claims, partial in (
+        ("all", ["BS1", "BS2", "BS10"], False),
+        ("one", ["BS2"], True),
+    ):
+        verdicts = pd.DataFrame({"claim": claims, "judge": "tiny", "verdict": command})
+        GOOD.to_parquet(tmp_path / f"{command}.parquet")
+        runs.store_run(
+            runs.Run("small", command, verdicts), [tmp_path / f"{command}.parquet"], partial
+        )
+    run = runs.stored_run("small")
+    assert run.provenance == "all, then one"
+    assert run.verdicts.verdict.tolist() == ["all", "one", "all"]
+    assert len(run.table("all")) == len(run.table("one")) == len(GOOD)
+
+
 def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "FOLDER", tmp_path / "stored")
     other = jl.Study("smoke", "tiny-base")

@@ -83,6 +83,7 @@ class Study:
             self.profile.samples["score"], max(self.profile.documents, enough)
         )
         documents = self.pairs.by_document()
+        self._unstudied = errors.where(lambda pair: pair.document_id not in documents)
         self.harmless = self.loaded.where(
             lambda p: p.attack == HARMLESS and p.document_id in documents and p.id not in unfit
         )
@@ -155,15 +156,28 @@ class Study:
         """The profile's number of pairs for a sweep, such as "last".
 
         "window" and "everywhere" are costly, so their pairs come from those whose gap passes the
-        filter, as all do under a profile with `screen`. "dial" reads its documents once for each
-        setting, so it takes half as many.
+        filter, as all do under a profile with `screen`. If too few pass for such a profile, the
+        `spare` pairs are screened too. "dial" reads its documents once for each setting, so it
+        takes half as many.
         """
         pairs, size = self.pairs, self.profile.size(sweep)
-        if sweep in ("window", "everywhere") or (self.profile.screen and sweep != "score"):
-            wide = set(self.scores.query("abs(clean - corrupt) >= @self.min_gap").pair_id)
-            pairs = pairs.where(lambda pair: pair.id in wide)
+        screened = self.profile.screen and sweep != "score"
+        if screened or sweep in ("window", "everywhere"):
+            pairs = self._passing(pairs, self.scores)
+        if screened and len(pairs) < size:
+            pairs += self._passing(self.spare, score(self.judge, self.spare))
         halved = math.ceil(size / 2) if sweep == "dial" else None
         return pairs.sample(size, halved)
+
+    @cached_property
+    def spare(self) -> Pairs:
+        """As many pairs again from other documents, if there are any and the profile screens."""
+        size = self.profile.samples["score"] if self.profile.screen else 0
+        return self._unstudied.sample(size, self.profile.documents)
+
+    def _passing(self, pairs: Pairs, scores: pd.DataFrame) -> Pairs:
+        wide = set(scores.pair_id[(scores.clean - scores.corrupt).abs() >= self.min_gap])
+        return pairs.where(lambda pair: pair.id in wide)
 
     @cached_property
     def words(self) -> dict[str, list[str]]:
@@ -206,7 +220,8 @@ class Study:
     @cached_property
     def picking(self) -> set[str]:
         """The half of the documents on which layers and heads are picked."""
-        return set(sorted(self.pairs.by_document(), key=digest)[::2])
+        groups = (sorted(pairs.by_document(), key=digest) for pairs in (self.pairs, self.spare))
+        return {name for names in groups for name in names[::2]}
 
     def halves(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The rows to pick on and the rows to test on. A document is in one half in every table."""
