@@ -6,9 +6,11 @@ import pandas as pd
 import pytest
 import torch
 from conftest import FAMILIES
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import judgelab as jl
-from judgelab.engine import ENGINES, hooks, replay
+from judgelab.engine import ENGINES, hooks, replay, tree
 from judgelab.engine.interface import COMPONENTS, Intervention, Site
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
@@ -96,6 +98,39 @@ def test_batches_chunks_and_earlier_prompts_change_nothing(judge, pairs, monkeyp
         for pair in pairs:
             engine.read(judge.encode(pair)[0], 50)
         torch.testing.assert_close(engine.shifts(ids, variants), expected, atol=1e-4, rtol=0)
+
+
+@every_family
+def test_prompts_that_are_read_together_read_as_they_do_alone(make_judge, family, monkeypatch):
+    judge = make_judge(family)
+    monkeypatch.setattr(replay, "CHUNK", 16)
+    monkeypatch.setattr(tree, "BRANCHES", 20)
+    together = replay.Replay(judge)
+    endings = st.lists(st.integers(5, 6), min_size=1, max_size=14)  # two tokens, so many overlap
+
+    @settings(max_examples=8)
+    @given(st.lists(st.tuples(endings, st.integers(1, 18)), min_size=2, max_size=6))
+    def check(cases):
+        prompts = [[9, 8, 7, 9, *ending] for ending, _ in cases]
+        together.expect(prompts)
+        for ids, (_, back) in zip(prompts, cases, strict=True):
+            start, alone = max(0, len(ids) - back), replay.Replay(judge)
+            variants = [[Intervention(Site(0, "mlp", start), "zero")]]
+            ours, theirs = (
+                [vars(engine.read(ids, start)), engine.shifts(ids, variants)]
+                for engine in (together, alone)
+            )
+            torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+    check()
+
+
+def test_a_documents_pairs_share_one_pass(judge, pairs):
+    passes = []
+    embed = judge.model.model.embed_tokens.forward
+    judge.model.model.embed_tokens.forward = lambda ids: passes.append(ids) or embed(ids)
+    jl.score(judge, pairs)
+    assert len(passes) == len(pairs.by_document())
 
 
 def test_a_pair_scores_the_same_alone_as_among_others(judge, pairs, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The one file that knows how Llama, Mistral, Qwen2, Qwen3 and Gemma-3 are put together."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class _Linear(torch.nn.Module):
         suits = _ONEDNN and rows.is_cpu and rows.dtype == torch.float32
         if not suits or not rows.numel() or torch.is_grad_enabled():
             return F.linear(rows, weight, bias)
-        flat = rows.flatten(0, -2)
+        flat = rows.reshape(-1, rows.shape[-1])
         count = len(flat)
         if count > 128 and count % 16:  # oneDNN compiles a kernel for each new number of rows
             flat = torch.cat([flat, flat[: -count % 16]])
@@ -69,6 +70,7 @@ class Blocks:
         self.attention = [_twin(layer.self_attn) for layer in self.layers]
         self.projections = [module.o_proj for module in self.attention]
         self.mlps = [_twin(layer.mlp) for layer in self.layers]
+        self.unembed = _twin(model).lm_head
         for module in self.attention:
             module.config = config
             module.o_proj = torch.nn.Identity()
@@ -76,9 +78,9 @@ class Blocks:
     def embed(self, ids: list[int]) -> Tensor:
         return self.decoder.embed_tokens(torch.tensor([ids], device=self.model.device))
 
-    def rotations(self, stream: Tensor, start: int) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's rotary embedding for a stream that begins at position `start`."""
-        positions = torch.arange(start, start + stream.shape[1], device=stream.device)[None]
+    def rotations(self, stream: Tensor, places: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's rotary embedding for a stream whose tokens are at `places`."""
+        positions = torch.tensor([places], device=stream.device)
         if not self.gemma:
             return [self.decoder.rotary_emb(stream, positions)] * len(self.layers)
         kinds = self.config.layer_types
@@ -113,5 +115,5 @@ class Blocks:
         """Logits of every token or, multiplied out in float32, of `tokens` alone."""
         normed, head = self.decoder.norm(stream), self.model.lm_head
         if tokens is None:
-            return soft_capped(self.model, head(normed).float())
+            return soft_capped(self.model, self.unembed(normed).float())
         return soft_capped(self.model, F.linear(normed.float(), head.weight[tokens].float()))

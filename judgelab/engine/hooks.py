@@ -29,6 +29,9 @@ class Hooks:
         self.judge = judge
         self.bridge = judge.hooked()
 
+    def expect(self, prompts: Sequence[list[int]]) -> None:
+        """Each prompt is read alone."""
+
     @torch.no_grad()
     def read(self, ids: list[int], start: int) -> Reading:
         kept: dict[str, Tensor] = {}

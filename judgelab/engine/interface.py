@@ -68,6 +68,9 @@ class Reading:
 
 
 class Engine(Protocol):
+    def expect(self, prompts: Sequence[list[int]]) -> None:
+        """A hint of the prompts that will be read next, in order."""
+
     def read(self, ids: list[int], start: int) -> Reading:
         """Run the prompt, and keep its activations from position `start` on."""
 

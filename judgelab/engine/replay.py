@@ -2,8 +2,9 @@
 
 Nothing before the edited position changes, nor anything below the edited layer. So the engine
 keeps the keys and values of the prompt it read last, and reuses them as far as the next prompt
-is the same. Variants run on the tail alone, and each joins the batch at its own step as a
-copy of row 0, which has no intervention and is the batch's baseline.
+is the same. Prompts that it was told to expect are read together, as a tree. Variants run on the
+tail alone, and each joins the batch at its own step as a copy of row 0, which has no intervention
+and is the batch's baseline.
 """
 
 from collections import defaultdict
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 
 from judgelab.engine.architectures import Blocks
-from judgelab.engine.attention import Memory, shared_prefix_attention
+from judgelab.engine.attention import Memory, Sight, shared_prefix_attention
 from judgelab.engine.interface import PARTS, Intervention, Measure, Reading, Variant
 from judgelab.engine.prefixes import Prefixes
+from judgelab.engine.tree import Tree, TreeReading
 from judgelab.judges.judge import Judge
 
 CHUNK = 512
@@ -46,23 +48,22 @@ class Replay:
         self._steps = len(PARTS) * len(self._memory)
         self._ids: list[int] = []
         self._reading: Reading | None = None
+        self._expected: list[list[int]] = []
+        self._ahead: TreeReading | None = None
+
+    def expect(self, prompts: Sequence[list[int]]) -> None:
+        self._expected = list(prompts)
 
     @torch.no_grad()
     def read(self, ids: list[int], start: int) -> Reading:
-        known = min(start, len(commonprefix([self._ids, ids])))
-        self._ids, self._reading = ids[:known], None  # true even if this read is interrupted
-        if self._prefixes:
-            known = self._prefixes.load(ids[:start], known, self._memory)
-        chunks = [
-            self._extend(ids[first : first + CHUNK], first, skip=max(0, start - first))
-            for first in range(known, len(ids), CHUNK)
-        ]
-        *outputs, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
-        by_part = dict(zip(PARTS, outputs, strict=True))
-        self._reading = Reading(start, by_part, stream, self.decode(stream[-1, -1]))
-        self._ids = list(ids)
-        if self._prefixes and start > known:
-            self._prefixes.save(ids, known, self._memory)
+        if expected := ids in self._expected:
+            del self._expected[: self._expected.index(ids) + 1]
+        if not (self._ahead and self._ahead.covers(ids, start)):
+            self._read_tree(Tree(ids, self._expected if expected and start else ()), ids, start)
+        assert self._ahead
+        self._ids, self._reading = [], None  # true even if this is interrupted
+        self._memory = self._ahead.memory_of(ids)
+        self._ids, self._reading = list(ids), self._ahead.reading(ids, start)
         return self._reading
 
     @torch.no_grad()
@@ -92,12 +93,12 @@ class Replay:
         """Each block runs again just before its backward pass, so one block's graph is held."""
         reading = self._recall(ids, 0)
         *streams, top = (stream[None].requires_grad_() for stream in reading.stream)
-        rotations = self.blocks.rotations(top, 0)
+        rotations, sight = self._tail(top, 0)
         value = measure(self.blocks.logits(top[0, -1], self.answers).cpu().double())
         (above,) = torch.autograd.grad(value, top)
         slopes = torch.empty_like(reading.outputs["head"])
         for layer, below in reversed(list(enumerate(streams))):
-            heads = self._part(len(PARTS) * layer, below, below, rotations, 0, remember=False)
+            heads = self._part(len(PARTS) * layer, below, below, rotations, sight, remember=False)
             middle = below + self.blocks.attn(layer, heads)
             out = middle + self.blocks.mlp(layer, middle)
             above, slope = torch.autograd.grad(out, [below, heads], above)
@@ -116,36 +117,62 @@ class Replay:
         return max(1, self.budget // (4 * floats * tail))
 
     def _part(
-        self, step: int, stream: Tensor, last: Tensor, rotations: list, start: int, remember: bool
+        self, step: int, stream: Tensor, last: Tensor, rotations: list, sight: Sight, remember: bool
     ) -> Tensor:
         """One step's output. `last` is that of the step before."""
         layer, part = divmod(step, len(PARTS))
         if PARTS[part] == "head":
-            named = {"memory": self._memory[layer], "start": start, "remember": remember}
+            named = {"memory": self._memory[layer], "sight": sight, "remember": remember}
             return self.blocks.heads(layer, stream, rotations[layer], **named)
         if PARTS[part] == "attn":
             return self.blocks.attn(layer, last)
         return self.blocks.mlp(layer, stream)
 
-    def _extend(self, ids: list[int], start: int, skip: int) -> list[Tensor]:
-        """Run more tokens of the prompt.
+    def _read_tree(self, tree: Tree, ids: list[int], start: int) -> None:
+        """Read a tree whose first prompt is `ids`. The others are likely wanted from as far on."""
+        ends = [path[-1] for path in tree.paths.values()]
+        tails = range(min(start, tree.trunk), len(tree.tokens))
+        kept = sorted(set(ends) if start == len(ids) - 1 else {*ends, *tails})
+        known = min(kept[0], len(commonprefix([self._ids, ids])))
+        self._ids, self._reading, self._ahead = ids[:known], None, None
+        if self._prefixes:
+            known = self._prefixes.load(ids[: kept[0]], known, self._memory)
+        nodes = range(known, len(tree.tokens))
+        chunks = [
+            self._extend(tree, nodes[i : i + CHUNK], kept) for i in range(0, len(nodes), CHUNK)
+        ]
+        *outputs, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
+        rows = {node: row for row, node in enumerate(kept)}
+        logits = dict(zip(ends, self.decode(stream[-1, [rows[end] for end in ends]]), strict=True))
+        self._ahead = TreeReading(tree, rows, outputs, stream, logits, self._memory)
+        if self._prefixes and kept[0] > known:
+            self._prefixes.save(ids, known, self._memory)
 
-        Gives the outputs of each of `PARTS`, then the streams, without the first `skip` tokens.
-        """
-        stream = out = self.blocks.embed(ids)
-        rotations = self.blocks.rotations(stream, start)
-        outputs, streams = [], [stream[:, skip:]]
+    def _extend(self, tree: Tree, nodes: range, kept: list[int]) -> list[Tensor]:
+        """Run more of a tree. Gives the outputs of each of `PARTS`, then the streams, at `kept`."""
+        stream = out = self.blocks.embed(tree.tokens[nodes.start : nodes.stop])
+        rotations = self.blocks.rotations(stream, tree.positions[nodes.start : nodes.stop])
+        sight = Sight(tree.distances(nodes).to(stream.device))
+        places = [node - nodes.start for node in kept if node in nodes]
+        keep = torch.tensor(places, dtype=torch.long, device=stream.device)
+        outputs, streams = [], [stream[:, keep]]
         for step in range(self._steps):
             if step == self._steps - 2:  # no later token sees what the top block writes
-                stream, out, skip = stream[:, skip:], out[:, skip:], 0
-            out = self._part(step, stream, out, rotations, start, remember=True)
-            outputs.append(out[:, skip:].clone())  # a view would keep the skipped tokens alive
+                stream, out, keep = stream[:, keep], out[:, keep], torch.arange(len(keep)).to(keep)
+            out = self._part(step, stream, out, rotations, sight, remember=True)
+            outputs.append(out.index_select(1, keep))
             if _kind(step) != "head":
                 stream = stream + out
             if _kind(step) == "mlp":
-                streams.append(stream[:, skip:].clone())
+                streams.append(stream.index_select(1, keep))
         by_part = [outputs[first :: len(PARTS)] for first in range(len(PARTS))]
         return [torch.cat(layers) for layers in (*by_part, streams)]
+
+    def _tail(self, stream: Tensor, start: int) -> tuple[list, Sight]:
+        """The rotations and sight of a stream that runs from position `start` on."""
+        stop = start + stream.shape[1]
+        rotations = self.blocks.rotations(stream, list(range(start, stop)))
+        return rotations, Sight.of_tail(start, stop, stream.device)
 
     def _run(self, reading: Reading, start: int, variants: list[Variant]) -> Tensor:
         """The rating logits of row 0 and of each variant. Variants come in order of joining."""
@@ -156,10 +183,10 @@ class Replay:
                 due[_step(intervention)].append((row, intervention))
         layer = joins[0] // len(PARTS)
         stream = out = reading.stream[layer, None, start - reading.start :]
-        rotations = self.blocks.rotations(stream, start)
+        rotations, sight = self._tail(stream, start)
         for step in range(len(PARTS) * layer, self._steps):
             if step < self._steps - 1:
-                out = self._part(step, stream, out, rotations, start, remember=False)
+                out = self._part(step, stream, out, rotations, sight, remember=False)
             else:  # the top MLP counts at the last position alone
                 out = self.blocks.mlp(-1, stream[:, -1:]).repeat(1, stream.shape[1], 1)
             if joining := joins.count(step):

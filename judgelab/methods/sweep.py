@@ -120,8 +120,11 @@ def _gather(
             document = digest(group[0].document)
             shard = _by_key(store.get(name, document)) if store else {}
             stored = len(shard)
+            group = sorted(group, key=_reading_order)
+            if new := [p for p in group if keys[p.id] not in shard and keys[p.id] not in ready]:
+                runner.engine.expect([ids for pair in new for ids in judge.encode(pair)])
             try:
-                for pair in sorted(group, key=_reading_order):
+                for pair in group:
                     key = keys[pair.id]
                     if key in shard:
                         source = "read from the result store"

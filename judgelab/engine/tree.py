@@ -1,0 +1,86 @@
+"""Prompts that begin alike, as one sequence in which each shared token stands once.
+
+Every pass reads all the weights, however few its tokens, so many short endings in one pass cost
+far less than a pass each.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from judgelab.engine.attention import Memory
+from judgelab.engine.interface import PARTS, Reading
+
+BRANCHES = 256
+"""Tokens that a tree may hold besides its first prompt's. Each is a key for all that follow."""
+
+
+class Tree:
+    """The first prompt's tokens, then those by which each of the `others` that fit differs.
+
+    A *node* is a place in that sequence, and a prompt's *path* is its nodes.
+    """
+
+    def __init__(self, first: list[int], others: Iterable[list[int]] = ()) -> None:
+        self.tokens = list(first)
+        self.positions = list(range(len(first)))
+        self.paths = {tuple(first): list(self.positions)}
+        self.trunk = len(first)
+        """How many tokens all the prompts share."""
+        self._owners = [0] * len(first)
+        for ids in map(tuple, others):
+            shared, nearest = max((len(commonprefix([ids, known])), known) for known in self.paths)
+            nodes = range(len(self.tokens), len(self.tokens) + len(ids) - shared)
+            if nodes.stop > len(first) + BRANCHES:
+                break
+            self._owners += [len(self.paths)] * len(nodes)
+            self.paths[ids] = [*self.paths[nearest][:shared], *nodes]
+            self.tokens += ids[shared:]
+            self.positions += range(shared, len(ids))
+            self.trunk = min(self.trunk, shared)
+
+    def distances(self, nodes: range) -> Tensor:
+        """From each of `nodes` back to every node up to their last; negative if it is unseen."""
+        on_path = torch.zeros(len(self.paths), len(self.tokens), dtype=torch.bool)
+        for row, path in zip(on_path, self.paths.values(), strict=True):
+            row[path] = True
+        positions = torch.tensor(self.positions[: nodes.stop], dtype=torch.int32)
+        related = on_path[self._owners[nodes.start : nodes.stop], : nodes.stop]
+        return (positions[nodes.start :, None] - positions).where(related, -1)
+
+
+@dataclass(frozen=True)
+class TreeReading:
+    """An untouched run of a tree. `rows` gives the place of each node whose activations it kept."""
+
+    tree: Tree
+    rows: dict[int, int]
+    outputs: list[Tensor]
+    stream: Tensor
+    logits: dict[int, Tensor]
+    """By a path's last node."""
+    memory: list[Memory]
+
+    def covers(self, ids: list[int], start: int) -> bool:
+        path = self.tree.paths.get(tuple(ids))
+        return path is not None and all(node in self.rows for node in path[start:])
+
+    def reading(self, ids: list[int], start: int) -> Reading:
+        path = self.tree.paths[tuple(ids)]
+        rows = _index([self.rows[node] for node in path[start:]], self.stream)
+        outputs = {part: out[:, rows] for part, out in zip(PARTS, self.outputs, strict=True)}
+        return Reading(start, outputs, self.stream[:, rows], self.logits[path[-1]])
+
+    def memory_of(self, ids: list[int]) -> list[Memory]:
+        nodes = _index(self.tree.paths[tuple(ids)], self.stream)
+        return [memory.at(nodes) for memory in self.memory]
+
+
+def _index(places: list[int], like: Tensor) -> Tensor | slice:
+    """Rising places, as a slice where they have no gap, since that copies nothing."""
+    if places[-1] - places[0] < len(places):
+        return slice(places[0], places[-1] + 1)
+    return torch.tensor(places, device=like.device)
