@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from queue import Queue
 
 import nbformat
 import pandas as pd
@@ -16,6 +17,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 import judgelab as jl
 from judgelab.cli import main
 from judgelab.paths import DATA, ROOT
+from judgelab.study.lanes import in_lanes
 from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
 from judgelab.study.scorecard import CLAIMS
 
@@ -118,6 +120,39 @@ def test_a_failure_is_named_and_kept_and_the_others_run(tmp_path, capsys):
     assert "so far\\n" in (tmp_path / "run/01_bad.ipynb").read_text(encoding="utf-8")
     outputs = nbformat.read(tmp_path / "run/02_good.ipynb", 4).cells[-1].outputs
     assert [output.text for output in outputs] == ["given\n"]
+
+
+@pytest.mark.notebooks
+def test_two_notebooks_run_at_once_on_half_the_cores_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    meet = """
+import os, pathlib, time
+out = pathlib.Path(os.environ["JUDGELAB_OUT"])
+(out / f"{os.getpid()}.here").write_text(os.environ["OMP_NUM_THREADS"])
+assert any(len([*out.glob("*.here")]) == 2 or time.sleep(0.1) for _ in range(1200))
+"""
+    notebooks = [write_notebook(tmp_path / f"{name}.ipynb", meet) for name in "ab"]
+    notebooks.append(write_notebook(tmp_path / "c.ipynb", "1 / 0"))
+    assert run_notebooks(notebooks, tmp_path / "run", {}, {}, jobs=2) == ["c"]
+    assert [path.read_text() for path in tmp_path.glob("run/*.here")] == ["3", "3"]
+
+
+def test_an_interrupt_ends_the_other_lanes_kernels_and_no_other_process():
+    sleep, started = [sys.executable, "-c", "import time; time.sleep(120)"], Queue()
+
+    def work(item):
+        if item == "interrupt":
+            started.put(started.get())
+            raise KeyboardInterrupt
+        started.put(kernel := subprocess.Popen(sleep))
+        kernel.wait()
+
+    with subprocess.Popen(sleep) as bystander:
+        with pytest.raises(KeyboardInterrupt):
+            list(in_lanes(work, ["kernel", "interrupt"], 2))
+        assert started.get().returncode != 0 and bystander.poll() is None
+        bystander.kill()
 
 
 def test_an_unknown_notebook_parameter_is_refused(tmp_path):

@@ -52,6 +52,19 @@ def test_an_interrupted_sweep_keeps_what_it_finished(judge, pairs, monkeypatch):
     assert computed(jl.score(judge, pairs)) == 1
 
 
+def test_pairs_that_another_run_stores_meanwhile_are_kept(judge, pairs, monkeypatch):
+    compute = scoring._compute
+
+    def overtaken(runner, pair):
+        if pair == pairs[0]:
+            jl.score(judge, pairs[1])
+        return compute(runner, pair)
+
+    monkeypatch.setattr(scoring, "_compute", overtaken)
+    jl.score(judge, pairs[0])
+    assert computed(jl.score(judge, pairs[:2])) == 0
+
+
 def test_a_failed_write_leaves_the_old_shard_whole(cache, monkeypatch):
     def half(table, path, **_):
         path.write_bytes(b"PAR1")

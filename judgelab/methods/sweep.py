@@ -141,7 +141,8 @@ def _gather(
                     bar.update()
             finally:  # an interrupted sweep keeps the pairs that it finished
                 if store and len(shard) > stored:
-                    store.put(name, document, pd.concat(shard.values()))
+                    meanwhile = _by_key(store.get(name, document))  # from a notebook beside this
+                    store.put(name, document, pd.concat((meanwhile | shard).values()))
     return tables, sources
 
 

@@ -38,6 +38,7 @@ class Profile:
     departures: dict[str, str] = field(default_factory=dict)
     rounds: int = 1
     screen: bool = False
+    jobs: int = 1
 
     def __post_init__(self) -> None:
         if set(self.samples) - set(OPTIONAL_SWEEPS) != set(SWEEPS):
@@ -45,10 +46,10 @@ class Profile:
                 f"[samples] must give {', '.join(SWEEPS)}, "
                 f"and may give {', '.join(OPTIONAL_SWEEPS)}"
             )
-        counts = self.documents, self.max_words or 1, self.rounds, *self.samples.values()
+        counts = self.documents, self.max_words or 1, self.rounds, self.jobs, *self.samples.values()
         if not all(type(n) is int and n > 0 for n in counts):
             raise ValueError(
-                "documents, max_words, rounds and samples must be whole numbers above 0"
+                "documents, max_words, rounds, jobs and samples must be whole numbers above 0"
             )
         if not (isinstance(self.screen, bool) and isinstance(self.held_out, bool)):
             raise ValueError("screen and held_out must be true or false")

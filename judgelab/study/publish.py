@@ -39,7 +39,7 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     parameters = {"profile": profile} | ({"data": data} if data else {})
     environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
     environment |= _CPU_ONLY if laptop else {}
-    _stop_if(run_judges(chosen, out, settings.judges, parameters, environment))
+    _stop_if(run_judges(chosen, out, settings.judges, parameters, environment, settings.jobs))
     if laptop:
         ship(Store(out / "store"), note)
     first = out / folder_name(settings.judges[0]) if len(settings.judges) > 1 else out
@@ -54,7 +54,7 @@ def refresh() -> None:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
-        _stop_if(run_notebooks(_findings(), out, {}, environment))
+        _stop_if(run_notebooks(_findings(), out, {}, environment, load_profile("laptop").jobs))
         shutil.rmtree(out / "verdicts")  # a reader who opens the scorecard first has none
         _stop_if(run_notebooks([SCORECARD], out, {}, environment))
         for notebook in find_notebooks():

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_template
 from judgelab.paths import NOTEBOOKS
+from judgelab.study.lanes import in_lanes, share_cores
 from judgelab.study.outputs import write_csv
 from judgelab.study.profiles import load_profile
 from judgelab.study.runs import folder_name, read_verdicts, verdict_files
@@ -57,12 +59,43 @@ def tidy(path: Path) -> None:
     nbformat.write(notebook, path)
 
 
-def run_notebooks(
-    notebooks: list[Path], out: Path, parameters: Mapping[str, str], environment: Mapping[str, str]
-) -> list[str]:
-    """Write executed copies to `out`, and give the names of those that failed."""
+def _execute(notebook: Path, copy: Path, parameters: Mapping[str, str], bar: bool) -> str:
+    """Run one notebook into `copy`. Gives what went wrong, if anything did."""
     import papermill
     from nbclient.exceptions import DeadKernelError
+
+    try:
+        papermill.execute_notebook(
+            notebook,
+            copy,
+            dict(parameters),
+            progress_bar=bar and {"leave": False, "disable": None},
+            stderr_file=sys.stderr,
+            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+        )
+    except papermill.PapermillExecutionError as error:
+        return f"in cell [{error.exec_count}]: {error.ename}: {error.evalue}"
+    except DeadKernelError:
+        cell = max(c.get("execution_count") or 0 for c in nbformat.read(copy, 4).cells)
+        return f"near cell [{cell}]: the kernel died, most often for want of memory."
+    if any(c.metadata.papermill.status != "completed" for c in nbformat.read(copy, 4).cells):
+        raise KeyboardInterrupt  # papermill swallows it
+    tidy(copy)
+    return ""
+
+
+def run_notebooks(
+    notebooks: list[Path],
+    out: Path,
+    parameters: Mapping[str, str],
+    environment: Mapping[str, str],
+    jobs: int = 1,
+) -> list[str]:
+    """Write executed copies to `out`, and give the names of those that failed.
+
+    On a CPU, up to `jobs` of them run at once. The scorecard waits for the others.
+    """
+    import papermill
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     for notebook in notebooks:
@@ -73,45 +106,36 @@ def run_notebooks(
             )
     out.mkdir(parents=True, exist_ok=True)
     scratch = out.resolve() / SCRATCH
-    settings = {
+    findings = [notebook for notebook in notebooks if notebook != SCORECARD]
+    lanes, cores = share_cores(min(jobs, len(findings)))
+    settings = cores | {
         prefixes.VARIABLE: os.environ.get(prefixes.VARIABLE, str(scratch)),
         "JUDGELAB_OUT": str(out.resolve()),
         "JUPYTER_PREFER_ENV_PATH": "1",  # this Python's kernel, not another named python3
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TQDM_MININTERVAL": "1" if sys.stderr.isatty() else "60",
     }
-    failed = []
-    for number, notebook in enumerate(notebooks, 1):
-        label, copy = f"[{number}/{len(notebooks)}] {notebook.stem}", out / notebook.name
-        print(f"{label} ...", flush=True)
+
+    def tell(notebook: Path, news: str) -> None:
+        number = notebooks.index(notebook) + 1
+        print(f"[{number}/{len(notebooks)}] {notebook.stem} {news}\n", end="", flush=True)
+
+    def run(notebook: Path) -> tuple[Path, str, float]:
+        tell(notebook, "...")
         start = time.monotonic()
-        try:
-            with patch.dict(os.environ, {**settings, **environment}):
-                papermill.execute_notebook(
-                    notebook,
-                    copy,
-                    dict(parameters),
-                    progress_bar={"leave": False, "disable": None},
-                    stderr_file=sys.stderr,
-                    extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
-                )
-            if any(
-                c.metadata.papermill.status != "completed" for c in nbformat.read(copy, 4).cells
-            ):
-                raise KeyboardInterrupt  # papermill swallows it
-        except papermill.PapermillExecutionError as error:
-            problem = f"in cell [{error.exec_count}]: {error.ename}: {error.evalue}"
-        except DeadKernelError:
-            cell = max(c.get("execution_count") or 0 for c in nbformat.read(copy, 4).cells)
-            problem = f"near cell [{cell}]: the kernel died, most often for want of memory."
-        else:
-            tidy(copy)
-            print(f"{label} took {time.monotonic() - start:.0f} s", flush=True)
-            continue
-        failed.append(notebook.stem)
-        print(f"{label} FAILED {problem}\nIts partial copy is {copy}", flush=True)
+        problem = _execute(notebook, out / notebook.name, parameters, bar=lanes == 1)
+        return notebook, problem, time.monotonic() - start
+
+    failed, last = [], [SCORECARD] * (SCORECARD in notebooks)
+    with patch.dict(os.environ, {**settings, **environment}):
+        for notebook, problem, seconds in chain(in_lanes(run, findings, lanes), map(run, last)):
+            if problem:
+                failed.append(notebook.stem)
+                tell(notebook, f"FAILED {problem}\nIts partial copy is {out / notebook.name}")
+            else:
+                tell(notebook, f"took {seconds:.0f} s")
     shutil.rmtree(scratch, ignore_errors=True)
-    return failed
+    return sorted(failed)
 
 
 def run_judges(
@@ -120,13 +144,14 @@ def run_judges(
     judges: list[str],
     parameters: Mapping[str, str],
     environment: Mapping[str, str],
+    jobs: int = 1,
 ) -> list[str]:
     """As `run_notebooks`. Several judges run in turn, each into a folder of its own.
 
     The claims of one that is gated or does not fit are "not run". The scorecard comes last.
     """
     if len(judges) == 1:
-        return run_notebooks(notebooks, out, parameters, environment)
+        return run_notebooks(notebooks, out, parameters, environment, jobs)
     failed, loadable = [], 0
     findings = [notebook for notebook in notebooks if notebook != SCORECARD]
     for judge in judges if findings else ():
@@ -140,7 +165,7 @@ def run_judges(
                 Verdict(claim, judge, missing=str(error)).save(folder=folder)
             continue
         loadable += 1
-        names = run_notebooks(findings, folder, {**parameters, "judge": judge}, environment)
+        names = run_notebooks(findings, folder, {**parameters, "judge": judge}, environment, jobs)
         failed += [f"{name} on {judge}" for name in names]
     if SCORECARD in notebooks:
         failed += run_notebooks([SCORECARD], out, parameters, environment)
@@ -184,6 +209,7 @@ def reproduce(
         judges,
         {name: value for name, value in given.items() if value},
         {"JUDGELAB_CACHE": store, "JUDGELAB_SHIPPED": "0"},
+        1 if judge else settings.jobs,  # another judge may not fit in memory twice
     )
     _report(out, judges, settings.departs(names, pairs))
     print(f"Took {(time.monotonic() - start) / 60:.1f} min. Notebooks and figures are in {out}")
