@@ -117,7 +117,10 @@ def lens_picker(lens: pd.DataFrame) -> Picker | Sentences:
             ax.set(xlabel="rating", ylabel="mean probability", ylim=(0, 1))
             chart.legend(loc="outside right center")
         clean, corrupt = here.clean.sum(), here.corrupt.sum()
-        return chart, _html(f"In all: {clean:.2g} on clean prompts, {corrupt:.2g} on corrupt ones.")
+        return chart, _html(
+            f"Together these tokens have a probability of {clean:#.2g} on clean prompts, and "
+            f"{corrupt:#.2g} on corrupt ones. The rest goes to other tokens."
+        )
 
     return Picker(draw, layer=_slider("layer", lens.layer, lens.layer.max()))
 
