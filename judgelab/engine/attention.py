@@ -77,7 +77,7 @@ def shared_prefix_attention(
     if remember or not start:
         attend = partial(F.scaled_dot_product_attention, scale=scaling, enable_gqa=True)
         cut = 0 if sliding_window else sight.straight  # for these, the kernel skips the unseen half
-        parts = [attend(*(x[:, :, :cut] for x in (q, k, v)), is_causal=True)] if cut else []
+        parts = [attend(q[:, :, :cut], k[:, :, :cut], v[:, :, :cut], is_causal=True)] if cut else []
         parts += [attend(q[:, :, cut:], k, v, seen[cut:])] if cut < tail else []
         return torch.cat([part.transpose(1, 2) for part in parts], 1), None
 
