@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import kernel_startup
 import pytest
 import torch
 from hypothesis import settings
@@ -52,6 +53,7 @@ def family_model(family):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("JUDGELAB_OUT", str(tmp_path / "out"))
+    monkeypatch.setenv("PYTHONSTARTUP", kernel_startup.__file__)
     monkeypatch.delenv("JUDGELAB_SHIPPED", raising=False)
     monkeypatch.delenv("JUDGELAB_PREFIXES", raising=False)
     return tmp_path / "cache"

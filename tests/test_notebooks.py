@@ -19,6 +19,7 @@ from judgelab.cli import main
 from judgelab.paths import DATA, ROOT
 from judgelab.study.lanes import in_lanes
 from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
+from judgelab.study.runs import read_verdicts
 from judgelab.study.scorecard import CLAIMS
 
 every_notebook = pytest.mark.parametrize("path", find_notebooks(), ids=lambda path: path.stem)
@@ -66,20 +67,33 @@ def test_nbval_gets_the_committed_numbers_and_verdicts(path):
     assert run.returncode == 0, run.stdout[-4000:]
 
 
-@pytest.mark.notebooks
-@pytest.mark.parametrize("min_gap", [0, 99], ids=["every pair kept", "every pair dropped"])
-def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, monkeypatch, min_gap):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "no models"))
-    smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
-    profile = tmp_path / "profile.toml"
-    profile.write_text(smoke.replace("min_gap = 0", f"min_gap = {min_gap}"))
-    out = reproduce(profile=str(profile), out=tmp_path / "run")
-    verdicts = pd.read_csv(out / "verdicts.csv")
+def assert_inconclusive_with_figures(verdicts, out):
     assert set(verdicts.claim) >= set(CLAIMS)
     assert set(verdicts.query("claim not in ('BS5b', 'BS8')").verdict) == {"inconclusive"}
     pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
     assert pictures == tables != set()
+
+
+@pytest.mark.notebooks
+def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "no models"))
+    out = reproduce(profile="smoke", out=tmp_path / "run")
+    assert_inconclusive_with_figures(pd.read_csv(out / "verdicts.csv"), out)
+
+
+@pytest.mark.notebooks
+def test_the_notebooks_run_with_every_pair_dropped(tmp_path):
+    """They share a kernel here, since starting one takes longer than these runs."""
+    smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
+    profile, out = tmp_path / "profile.toml", tmp_path / "run"
+    profile.write_text(smoke.replace("min_gap = 0", "min_gap = 99"))
+    sources = []
+    for path in find_notebooks():
+        parameters, *rest = (c.source for c in nbformat.read(path, 4).cells if "outputs" in c)
+        sources += ["%reset -f", parameters, f"profile = {str(profile)!r}", *rest]
+    assert run_notebooks([write_notebook(tmp_path / "all.ipynb", *sources)], out, {}, {}) == []
+    assert_inconclusive_with_figures(read_verdicts(out, ["tiny"]), out)
 
 
 @pytest.mark.notebooks
