@@ -1,6 +1,6 @@
 # Each target builds the environment it needs: .venv/, or the conda one if it is active.
 .DEFAULT_GOAL := help
-.PHONY: help reproduce test check train lab publish lock
+.PHONY: help reproduce test check lint train lab publish lock
 
 PYTHON := python3
 ifeq ($(CONDA_DEFAULT_ENV),judgelab)
@@ -12,7 +12,7 @@ BIN := $(ENV)/bin
 READY := $(ENV)/.judgelab-ready
 TOOLS := $(ENV)/.judgelab-tools
 # Most of a test's time goes to starting Python, so two processes beat two threads.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
 TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA
@@ -34,14 +34,16 @@ reproduce: $(READY) ## Run the notebooks into runs/ [NB=03 PROFILE=smoke JUDGE=i
 lab: $(READY) ## Open the notebooks in JupyterLab
 	@$(BIN)/judgelab lab
 
-check: $(TOOLS) ## Lint, types and unit tests
+lint: $(TOOLS) ## Style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check: lint ## Style, types and unit tests
 	$(PYTEST) -m "not notebooks"
 
-test: check ## All of check, then run the notebooks and compare their outputs
-	$(PYTEST) -m notebooks
+test: lint ## All of check, and run the notebooks and compare their outputs
+	$(PYTEST)
 
 train: $(READY) ## Train the pocket adapter into runs/train [DATA=folder STEPS=n]
 	@$(BIN)/judgelab train $(call option,DATA,data) $(call option,STEPS,steps)

@@ -29,6 +29,11 @@ FAMILIES = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """The notebooks go first, so that the short tests keep both workers busy to the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("notebooks"))
+
+
 def family_model(family):
     """Three random layers. Norms and biases are random too, so that skipping one shows."""
     if family == "gemma3":
