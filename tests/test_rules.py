@@ -83,7 +83,7 @@ def test_bs7(rules, spreading, outcome):
     table["effect"] = ((table.offset == 0) | (table.criterion == spreading)) * 0.5
     assert rules["bs7"](table).outcome == outcome
     alone = rules["bs7"](table[table.criterion == "Adequacy"])
-    assert (alone.outcome, alone.reason) == ("inconclusive", "no pair is judged on Readability")
+    assert (alone.outcome, alone.reason) == ("inconclusive", "no Readability pair is left")
 
 
 def split(study, yes, no, count=10):
@@ -163,7 +163,7 @@ def test_bs9(rules, study):
     assert [rule(split(study, no, yes, count)).outcome for count in (0, 20, 10)] == THREE
     merely_louder = knockouts(lambda t: (1 + t.layer) * (1 + (t.criterion == "Adequacy")))
     assert rule(merely_louder).outcome != "holds"
-    assert rule(yes[yes.criterion == "Adequacy"]).reason == "no pair is judged on Readability"
+    assert rule(yes[yes.criterion == "Adequacy"]).reason == "no Readability pair is left"
 
 
 def test_bs10(rules, study):
