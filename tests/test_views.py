@@ -52,3 +52,16 @@ def test_a_users_text_is_escaped_in_every_page():
         assert "<img" not in page and "&lt;img" in page
         assert page.count("$") == page.count("<span>$</span>")
     assert "<mark>lost</mark>" in jl.show_pair(pair)._repr_html_()
+
+
+@pytest.mark.parametrize("order", [("full", "empty"), ("empty", "full")])
+def test_an_empty_panel_leaves_its_neighbour_a_scale_and_a_legend(judge, pairs, order):
+    effects = jl.trace(judge, pairs, min_gap=0)
+    tables = {"full": effects, "empty": effects[:0]}
+    chart = jl.plot.effects_by_layer({name: tables[name] for name in order})
+    chart.draw_without_rendering()
+    full, empty = (chart.axes[order.index(name)] for name in ("full", "empty"))
+    assert len(full.get_yticklabels()) > 1
+    assert full.yaxis.label.get_visible()
+    assert empty.get_xticklabels() == empty.get_yticklabels() == []
+    assert [text.get_text() for text in chart.legends[0].texts] == ["attention", "MLP"]

@@ -22,4 +22,5 @@ def titled(what: str, tables: Tables) -> str:
 
 def leave_empty(ax: Axes) -> None:
     ax.text(0.5, 0.5, "no pairs to show", ha="center", transform=ax.transAxes)
-    ax.set(xticks=[], yticks=[])
+    # Hidden and not removed, since a neighbour may share the axis.
+    ax.tick_params(which="both", left=False, bottom=False, labelleft=False, labelbottom=False)

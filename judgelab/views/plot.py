@@ -77,8 +77,11 @@ def curves(
                 ax.yaxis.set_major_formatter("{x:.0e}")
                 ax.yaxis.set_minor_formatter("")
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if grid[0].get_legend_handles_labels()[0]:
-            chart.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
+        for first in [ax for ax in grid if ax.lines][:1]:
+            first.tick_params(labelleft=True)
+            first.yaxis.label.set_visible(True)
+            if first.get_legend_handles_labels()[0]:
+                chart.legend(*first.get_legend_handles_labels(), loc="outside right center")
     return chart
 
 
