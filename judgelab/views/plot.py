@@ -77,11 +77,12 @@ def curves(
                 ax.yaxis.set_major_formatter("{x:.0e}")
                 ax.yaxis.set_minor_formatter("")
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for first in [ax for ax in grid if ax.lines][:1]:
-            first.tick_params(labelleft=True)
-            first.yaxis.label.set_visible(True)
-            if first.get_legend_handles_labels()[0]:
-                chart.legend(*first.get_legend_handles_labels(), loc="outside right center")
+        first = next((ax for ax in grid if ax.lines), grid[0])
+        first.tick_params(labelleft=bool(first.lines))
+        first.yaxis.label.set_visible(True)
+        handles, names = first.get_legend_handles_labels()
+        if handles:
+            chart.legend(handles, names, loc="outside right center")
     return chart
 
 
