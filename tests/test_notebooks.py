@@ -74,16 +74,20 @@ def assert_inconclusive_with_figures(verdicts, out):
     assert pictures == tables != set()
 
 
-@pytest.mark.notebooks
-def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, monkeypatch):
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "no models"))
+
+
+@pytest.mark.notebooks
+def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, offline):
     out = reproduce(profile="smoke", out=tmp_path / "run")
     assert_inconclusive_with_figures(pd.read_csv(out / "verdicts.csv"), out)
 
 
 @pytest.mark.notebooks
-def test_the_notebooks_run_with_every_pair_dropped(tmp_path):
+def test_the_notebooks_run_with_every_pair_dropped(tmp_path, offline):
     """They share a kernel here, since starting one takes longer than these runs."""
     smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
     profile, out = tmp_path / "profile.toml", tmp_path / "run"
