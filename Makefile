@@ -17,7 +17,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
 TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA
 TAKES_publish := PROFILE NB DATA
-TAKES_train := DATA STEPS
+TAKES_train := ADAPTER DATA STEPS
 KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(KNOWN),$(GIVEN)),)
@@ -45,8 +45,8 @@ check: lint ## Style, types and unit tests
 test: lint ## All of check, and run the notebooks and compare their outputs
 	$(PYTEST)
 
-train: $(READY) ## Train the pocket adapter into runs/train [DATA=folder STEPS=n]
-	@$(BIN)/judgelab train $(call option,DATA,data) $(call option,STEPS,steps)
+train: $(READY) ## Train the adapters into runs/train [ADAPTER=pocket-multi DATA=folder STEPS=n]
+	@$(BIN)/judgelab train $(call option,ADAPTER,adapter) $(call option,DATA,data) $(call option,STEPS,steps)
 
 publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder]
 	@$(BIN)/judgelab publish $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)

@@ -9,13 +9,13 @@ from pathlib import Path
 from judgelab.corpus.export import export_pairs
 from judgelab.corpus.writer import Writer
 from judgelab.errors import JudgelabError
-from judgelab.judges.train import Recipe, train_pocket
+from judgelab.judges.train import ADAPTERS, train
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.publish import publish
 from judgelab.study.runner import reproduce
 
 DEFAULT = "default: %(default)s"
-DATA_HELP = "a folder with cnndm/ and xsum/, in place of the hub"
+DATA_HELP = "a folder of public sets, such as cnndm/ and sst5/, in place of the hub"
 
 
 def _lab(options: list[str]) -> None:
@@ -68,11 +68,12 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("--tries", type=int, default=Writer.tries, help=f"for each pair; {DEFAULT}")
     pairs.set_defaults(call=export_pairs)
 
-    train = commands.add_parser("train", help="train the pocket adapter; a stopped run goes on")
-    train.add_argument("--data", help=DATA_HELP)
-    train.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
-    train.add_argument("--steps", type=int, default=Recipe.steps, help=DEFAULT)
-    train.set_defaults(call=train_pocket)
+    tune = commands.add_parser("train", help="train the bundled adapters; a stopped run goes on")
+    tune.add_argument("--adapter", help=f"{' or '.join(ADAPTERS)} (default: both)")
+    tune.add_argument("--data", help=DATA_HELP)
+    tune.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
+    tune.add_argument("--steps", type=int, help="default: the adapter's recipe")
+    tune.set_defaults(call=train)
 
     lab = commands.add_parser("lab", help="open JupyterLab on the notebooks")
     lab.add_argument("options", nargs="*", help="for JupyterLab, after --")

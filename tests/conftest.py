@@ -7,6 +7,7 @@ from hypothesis import settings
 from synthetic import GOOD
 
 import judgelab as jl
+from judgelab.corpus.tasks import Item
 from judgelab.judges.template import load_template
 from judgelab.judges.tiny import tiny_model, tiny_tokenizer
 
@@ -105,6 +106,20 @@ def pairs():
             jl.Pair("not", "match", match, won, won.replace("won", "never won")),
         ]
     )
+
+
+@pytest.fixture(scope="session")
+def reviews():
+    """Task pairs of equal length under the tiny tokenizer, which differ in one token or two."""
+    texts = [
+        ("The ferry was early on Monday.", "The ferry was late on Monday."),
+        ("It has 4 rooms and 3 doors.", "It has 7 rooms and 9 doors."),
+        ("The club won the match.", "The club lost the match."),
+    ]
+    sides = (
+        [Item("sentiment", "", t, n) for t, n in zip(pair, (5, 1), strict=True)] for pair in texts
+    )
+    return jl.Pairs(jl.TaskPair.of(*items) for items in sides)
 
 
 @pytest.fixture

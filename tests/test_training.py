@@ -11,8 +11,9 @@ from transformers import AttentionInterface
 import judgelab as jl
 from judgelab.corpus.lessons import make_lesson
 from judgelab.corpus.news import load_news
-from judgelab.judges import train
-from judgelab.judges.packing import pack, tree_attention
+from judgelab.judges import pocket
+from judgelab.judges.lora import Recipe, fit
+from judgelab.judges.packing import tree_attention
 
 ARTICLES = jl.load_pairs().articles()[:6]
 
@@ -29,7 +30,7 @@ def test_no_evaluation_article_is_trained_on(shared):
     }
     rated = (shared / "summeval/M8_outputs_annotations.jsonl").read_bytes().splitlines()
     unseen |= {json.loads(line)["text"] for line in rated}
-    trained = {article.document for article in train.training_articles(shared)}
+    trained = {article.document for article in pocket.training_articles(shared)}
     seen = set().union(*map(passages, trained))
     assert max(len(passages(text) & seen) / len(passages(text)) for text in unseen) < 0.1
     for name in ("cnndm", "xsum"):
@@ -53,7 +54,7 @@ def test_a_packed_lesson_equals_its_prompts_run_alone(judge):
         judge.prompter.build(lesson.document, e.summary, e.criterion) for e in lesson.examples
     ]
     alone = torch.stack([judge.model(torch.tensor([p.ids])).logits[0, -1] for p in prompts])
-    packed = pack(lesson, judge.prompter)
+    packed = pocket.LessonPack(lesson, judge.prompter)
     AttentionInterface.register("judgelab_tree", tree_attention)
     judge.model.set_attn_implementation("judgelab_tree")
     mask = torch.where(packed.mask, 0.0, -1e9)
@@ -64,17 +65,17 @@ def test_a_packed_lesson_equals_its_prompts_run_alone(judge):
 def test_a_stopped_run_goes_on_to_the_same_adapter(tmp_path, monkeypatch):
     def run(folder):
         base = jl.load_judge("tiny", device="cpu")
-        recipe = train.Recipe(steps=3, save_every=2)
-        train.train(base.model, base.prompter, ARTICLES, tmp_path / folder, recipe)
+        recipe = Recipe(steps=3, save_every=2)
+        fit(base.model, pocket.teacher(base.prompter, ARTICLES), tmp_path / folder, recipe)
         return jl.load_judge("tiny", adapter=tmp_path / folder, device="cpu").fingerprint()
 
     whole = run("whole")
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         lessons = iter([make_lesson] * 2)
-        patch.setattr(train, "make_lesson", lambda *arguments: next(lessons)(*arguments))
+        patch.setattr(pocket, "make_lesson", lambda *arguments: next(lessons)(*arguments))
         run("parts")
     lessons = iter([make_lesson])
-    monkeypatch.setattr(train, "make_lesson", lambda *arguments: next(lessons)(*arguments))
+    monkeypatch.setattr(pocket, "make_lesson", lambda *arguments: next(lessons)(*arguments))
     assert run("parts") == whole != jl.load_judge("tiny", device="cpu").fingerprint()
 
 
@@ -83,5 +84,5 @@ def test_bfloat16_is_used_only_where_the_processor_has_it(tmp_path, monkeypatch,
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     base, kinds = jl.load_judge("tiny", device="cpu"), set()
     base.model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: kinds.add(out.dtype))
-    train.train(base.model, base.prompter, ARTICLES, tmp_path, train.Recipe(steps=1))
+    fit(base.model, pocket.teacher(base.prompter, ARTICLES), tmp_path, Recipe(steps=1))
     assert kinds == {torch.bfloat16 if native else torch.float32}

@@ -9,13 +9,31 @@ from pathlib import Path
 from judgelab.corpus.attacks import CONTROL, Attack, choose_attacks, make_pairs
 from judgelab.corpus.news import NEWS, load_news
 from judgelab.corpus.pairs import Article, Pair, Pairs, digest, usual_criterion
-from judgelab.corpus.records import SUFFIXES, Record, read_records
+from judgelab.corpus.records import MAX_TEXT, SUFFIXES, Layout, Record, as_texts, read_records
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
 SAMPLE = DATA / "corpus/articles.jsonl"
-MAX_SUMMARY = 10_000
-"""Characters."""
+LAYOUT = Layout(
+    {
+        "document": ("document", "article", "doc", "source", "text"),
+        "summary": ("summary", "reference_summary", "highlights", "reference"),
+        "corrupted": (
+            "corrupted",
+            "corrupted_summary",
+            "corrupt",
+            "corrupt_summary",
+            "perturbed_summary",
+            "edited_summary",
+        ),
+        "attack": ("attack", "perturbation_type", "corrected_error_type", "error_type"),
+        "criterion": ("criterion",),
+        "id": ("pair_id", "id"),
+        "document_id": ("document_id", "article_id", "doc_id"),
+        "new_tokens": ("new_tokens",),
+    },
+    ("document", "summary"),
+)
 
 _AUTHORS_FILE = re.compile(r"(?:cnn_dailymail|xsum)_(\w+)_int\d+_\d+_\d+")
 
@@ -119,11 +137,8 @@ def _read(
     skipped: Counter[str],
 ) -> None:
     """Add each row of one file to `pairs`, to `articles` or to `skipped`."""
-    records = read_records(path)
+    records = read_records(path, LAYOUT)
     columns = {column for record in records for column in record}
-    for needed in ("document", "summary"):
-        if records and needed not in columns:
-            raise JudgelabError(f"{path.name} has no {needed!r} column. Add or rename one.")
     named = _AUTHORS_FILE.fullmatch(path.stem)
     paired = bool(named) or "corrupted" in columns
     for number, record in enumerate(records, 1):
@@ -147,16 +162,9 @@ def _read(
 
 
 def _texts(record: Record, where: str) -> dict[str, str]:
-    texts = {}
-    for column in ("document", "summary", "corrupted", "attack", "criterion", "id", "document_id"):
-        value = record.get(column)
-        if isinstance(value, list | dict):
-            raise JudgelabError(f"{where} has a {type(value).__name__} as its {column}. Use text.")
-        texts[column] = "" if value is None or value != value else str(value).strip()
-    if max(len(texts["summary"]), len(texts["corrupted"])) > MAX_SUMMARY:
-        raise JudgelabError(
-            f"{where} has a summary of over {MAX_SUMMARY:,} characters. Shorten it."
-        )
+    texts = as_texts(record, [name for name in LAYOUT.columns if name != "new_tokens"], where)
+    if max(len(texts["summary"]), len(texts["corrupted"])) > MAX_TEXT:
+        raise JudgelabError(f"{where} has a summary of over {MAX_TEXT:,} characters. Shorten it.")
     return texts
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from judgelab.corpus.pairs import Article, digest
+from judgelab.corpus.public import from_hub
 from judgelab.errors import JudgelabError
 
 SIZE = 1000
@@ -49,14 +50,6 @@ def _from_folder(name: str, folder: Path) -> list[Article]:
 
 
 def _from_hub(name: str) -> list[Article]:
-    import datasets
-
     hub_id, config, document, summary = _HUB[name]
-    try:
-        rows = datasets.load_dataset(hub_id, config, split="train", streaming=True).take(SIZE)
-        return [Article(row["id"], row[document], row[summary]) for row in rows]
-    except Exception as error:  # the hub's HTTP clients share no narrower base class
-        raise JudgelabError(
-            f"Cannot download {hub_id} from huggingface.co ({type(error).__name__}). "
-            "Check the network, or name a local folder with DATA=."
-        ) from error
+    rows = from_hub(hub_id, config, "train", SIZE)
+    return [Article(row["id"], row[document], row[summary]) for row in rows]

@@ -117,3 +117,92 @@ class Blocks:
         if tokens is None:
             return soft_capped(self.model, self.unembed(normed).float())
         return soft_capped(self.model, F.linear(normed.float(), head.weight[tokens].float()))
+
+
+class HeadBlocks(Blocks):
+    """The same blocks with each head apart. Heads' tensors are [rows, heads, positions, size]."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, "eager")
+        self.count = self.config.num_attention_heads
+        self.every = torch.arange(self.count, device=model.device)
+        self._group = self.every // (self.count // self.config.num_key_value_heads)
+
+    def scale(self, layer: int) -> float:
+        return self.attention[layer].scaling
+
+    def window(self, layer: int) -> int | None:
+        mistral = self.config.sliding_window if self.config.model_type == "mistral" else None
+        return getattr(self.attention[layer], "sliding_window", mistral)
+
+    def qkv(self, layer: int, stream: Tensor) -> list[Tensor]:
+        """Queries, keys and values before `turned`. Each head has its own copy of its group's."""
+        module, normed = self.attention[layer], self.layers[layer].input_layernorm(stream)
+        q, k, v = (
+            project(normed).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
+            for project in (module.q_proj, module.k_proj, module.v_proj)
+        )
+        return [q, k[:, self._group], v[:, self._group]]
+
+    def own_qkv(self, layer: int, streams: Tensor, heads: Tensor) -> list[Tensor]:
+        """As `qkv`, for `heads` that each read a stream of their own."""
+        normed = self.layers[layer].input_layernorm(streams)
+        return [
+            torch.einsum("rhtd,hsd->rhts", normed, weight) + bias
+            for weight, bias in self._readers(layer, heads)
+        ]
+
+    def own_gradients(self, layer: int, stream: Tensor, slopes: Sequence[Tensor]) -> Tensor:
+        """From gradients at `qkv` to those at each one's own copy of the stream, before the norm.
+
+        Gives [rows, 3 * heads, positions, hidden], in float32 or wider.
+        """
+        readers = zip(slopes, self._readers(layer, self.every), strict=True)
+        at_norm = torch.cat([torch.einsum("rhts,hsd->rhtd", g, w) for g, (w, _) in readers], 1)
+        stream = widened(stream)[:, None]
+        factor, square = self._rms(self.layers[layer].input_layernorm, stream)
+        scaled = widened(at_norm).mul_(factor)
+        along = torch.linalg.vecdot(scaled, stream)[..., None] / (stream.shape[-1] * square)
+        return scaled.addcmul_(along, stream, value=-1)
+
+    def turned(self, layer: int, q: Tensor, k: Tensor, rotation: Any) -> tuple[Tensor, Tensor]:
+        """Queries and keys as they meet: normed, where the family does that, and rotated."""
+        from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+        module = self.attention[layer]
+        if hasattr(module, "q_norm"):
+            q, k = module.q_norm(q), module.k_norm(k)
+        return apply_rotary_pos_emb(q, k, *rotation)
+
+    def writes(self, layer: int, outputs: Tensor, heads: Tensor) -> Tensor:
+        """What each of `heads` adds to the stream, given the `outputs` of all.
+
+        Gemma norms their sum. Each head is scaled as the sum is, so they still add up to it.
+        """
+        weight = self.layers[layer].self_attn.o_proj.weight.unflatten(1, (self.count, -1))
+        if len(heads) < self.count:
+            weight = weight[:, heads]
+        written = widened(torch.einsum("rhts,dhs->rhtd", outputs[:, heads], weight))
+        if not self.gemma:
+            return written
+        total = widened(self.projections[layer](outputs.transpose(1, 2).flatten(-2)))
+        return written * self._rms(self.layers[layer].post_attention_layernorm, total)[0][:, None]
+
+    def _readers(self, layer: int, heads: Tensor) -> list[tuple[Tensor, Tensor | float]]:
+        """For q, k and v: each head's weight [heads, size, hidden] and bias."""
+        module, found = self.layers[layer].self_attn, []
+        for name, rows in zip("qkv", (heads, *[self._group[heads]] * 2), strict=True):
+            linear, shape = getattr(module, f"{name}_proj"), (-1, module.head_dim)
+            bias = 0.0 if linear.bias is None else linear.bias.view(shape)[rows, None]
+            found.append((linear.weight.unflatten(0, shape)[rows], bias))
+        return found
+
+    def _rms(self, norm: Any, stream: Tensor) -> tuple[Tensor, Tensor]:
+        """What a norm multiplies the stream by, and the mean square that it divides out."""
+        square = stream.square().mean(-1, keepdim=True) + self.config.rms_norm_eps
+        return (widened(norm.weight) + self.gemma) * square.rsqrt(), square
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -51,14 +51,16 @@ class Hooks:
         return Reading(start, stacks, stream, logits)
 
     @torch.no_grad()
-    def shifts(self, ids: list[int], variants: Sequence[Variant]) -> Tensor:
-        runs = []
+    def shifts(
+        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
+    ) -> Tensor:
+        runs, tokens = [], slice(None) if every_token else self.judge.rating_ids
         for variant in [(), *variants]:
             hooks = [
                 (_name(i.site.layer, i.site.component), partial(_intervene, intervention=i))
                 for i in variant
             ]
-            runs.append(self._forward(ids, hooks)[self.judge.rating_ids].cpu())
+            runs.append(self._forward(ids, hooks)[tokens].cpu())
         logits = torch.stack(runs)
         return logits[1:] - logits[0]
 

@@ -74,8 +74,10 @@ class Engine(Protocol):
     def read(self, ids: list[int], start: int) -> Reading:
         """Run the prompt, and keep its activations from position `start` on."""
 
-    def shifts(self, ids: list[int], variants: Sequence[Variant]) -> Tensor:
-        """How far each variant moves the rating tokens' logits: [variants, ratings]."""
+    def shifts(
+        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
+    ) -> Tensor:
+        """How far each variant moves the logits of the ratings, or of all: [variants, tokens]."""
 
     def gradients(self, ids: list[int], measure: Measure) -> Tensor:
         """The measure's gradient at every head: [layers, positions, heads, head size]."""

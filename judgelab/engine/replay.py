@@ -73,18 +73,22 @@ class Replay:
         return logits
 
     @torch.no_grad()
-    def shifts(self, ids: list[int], variants: Sequence[Variant]) -> Tensor:
-        shifts = torch.zeros(len(variants), len(self.answers))
+    def shifts(
+        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
+    ) -> Tensor:
         by_start = defaultdict(list)
         for index, variant in enumerate(variants):
             if variant:
                 by_start[min(i.site.position or 0 for i in variant)].append(index)
         reading = self._recall(ids, min(by_start, default=len(ids) - 1))
+        tokens = None if every_token else self.answers
+        shifts = torch.zeros(len(variants), len(tokens or reading.logits))
         for start, indices in by_start.items():
             indices.sort(key=lambda index: min(map(_step, variants[index])))
             size = self._batch_size(len(ids), len(ids) - start)
             for batch in (indices[i : i + size] for i in range(0, len(indices), size)):
-                logits = self._run(reading, start, [variants[index] for index in batch])
+                tops = self._run(reading, start, [variants[index] for index in batch])
+                logits = self.blocks.logits(tops, tokens)
                 shifts[batch] = (logits[1:] - logits[0]).cpu()
         return shifts
 
@@ -175,7 +179,7 @@ class Replay:
         return rotations, Sight.of_tail(start, stop, stream.device)
 
     def _run(self, reading: Reading, start: int, variants: list[Variant]) -> Tensor:
-        """The rating logits of row 0 and of each variant. Variants come in order of joining."""
+        """The last stream of row 0 and of each variant. Variants come in order of joining."""
         joins = [min(map(_step, variant)) for variant in variants]
         due = defaultdict(list)
         for row, variant in enumerate(variants, 1):
@@ -196,4 +200,4 @@ class Replay:
                 out[place] = intervention.applied_to(out[place])
             if _kind(step) != "head":
                 stream = stream + out
-        return self.blocks.logits(stream[:, -1], self.answers)
+        return stream[:, -1]

@@ -13,7 +13,9 @@ import torch
 import xxhash
 
 from judgelab.corpus.pairs import Pair, digest
+from judgelab.corpus.tasks import Item
 from judgelab.errors import JudgelabError
+from judgelab.judges.formats import load_format
 from judgelab.judges.prompts import Prompt, Prompter
 from judgelab.judges.template import Template, load_template
 
@@ -86,6 +88,10 @@ class Judge:
             return False
         return True
 
+    def length(self, item: Item) -> int:
+        """The tokens of an item's prompt, for `load_task_pairs`. Choose a format first."""
+        return len(self.prompter.build("", item.content, item.task).ids)
+
     def single_tokens(self, words: Iterable[str]) -> list[str]:
         """Those words that are one token in running text, each with its leading space."""
         return [f" {word}" for word in words if self.prompter.word_id(f" {word}") is not None]
@@ -93,6 +99,10 @@ class Judge:
     def with_template(self, template: str | Path | Template) -> Judge:
         """The same weights under another prompt."""
         return replace(self, template=load_template(template))
+
+    def with_format(self, form: str | Path | Template) -> Judge:
+        """The same weights, asked about any task in a format: "rating", "true-false" or a file."""
+        return replace(self, template=load_format(form, bool(self.tokenizer.chat_template)))
 
     def hooked(self) -> Any:
         """A TransformerLens model over the same weights."""

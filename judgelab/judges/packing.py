@@ -1,56 +1,29 @@
-"""Pack a lesson's prompts into one sequence, so that what they share is computed once."""
+"""Pack prompts into one sequence, so that what they share is computed once."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from judgelab.corpus.lessons import Lesson
-from judgelab.judges.prompts import Prompter
 
-
-@dataclass(frozen=True)
 class Pack:
     """A tree of prompts, flattened. Each token attends to its own ancestors alone."""
 
-    ids: torch.Tensor
-    positions: torch.Tensor
-    mask: torch.Tensor
-    ends: list[int]
-    """Where each example's rating is read."""
-    wrong: dict[int, bool]
-    """For summary tokens: whether the token is part of an error."""
-    next_token: dict[int, int]
-    """Inside good summaries: the token that follows."""
-
-
-def pack(lesson: Lesson, prompter: Prompter) -> Pack:
-    nodes: dict[tuple[int, int], int] = {}  # (parent's index, token) -> index
-    wrong: dict[int, bool] = {}
-    ends, next_token = [], {}
-    for example in lesson.examples:
-        prompt = prompter.build(lesson.document, example.summary, example.criterion)
-        path = [-1]
-        for token in prompt.ids:
-            path.append(nodes.setdefault((path[-1], token), len(nodes)))
-        path = path[1:]
-        ends.append(path[-1])
-        summary = prompt.tokens_in(0, len(example.summary))
-        errors = {i for span in example.errors for i in prompt.tokens_in(*span)}
-        for i in summary:
-            # The tokens just after an error may be the first to reveal it: they get no label.
-            labelled = i in errors or (example.rating == 5 or bool(errors))
-            if labelled and (i in errors or not errors & {i - 1, i - 2, i - 3}):
-                wrong.setdefault(path[i], i in errors)
-            if example.rating == 5 and example.parent is None:
-                next_token[path[i - 1]] = prompt.ids[i]
-
-    mask = torch.eye(len(nodes), dtype=torch.bool)
-    for (parent, _), index in nodes.items():
-        if parent >= 0:
-            mask[index] |= mask[parent]
-    ids = torch.tensor([token for _, token in nodes])
-    return Pack(ids[None], mask.sum(1)[None] - 1, mask[None, None], ends, wrong, next_token)
+    def __init__(self, prompts: Iterable[list[int]]) -> None:
+        nodes: dict[tuple[int, int], int] = {}  # (parent's index, token) -> index
+        self.paths: list[list[int]] = []
+        """For each prompt, where its tokens lie."""
+        for ids in prompts:
+            path = [-1]
+            for token in ids:
+                path.append(nodes.setdefault((path[-1], token), len(nodes)))
+            self.paths.append(path[1:])
+        mask = torch.eye(len(nodes), dtype=torch.bool)
+        for (parent, _), index in nodes.items():
+            if parent >= 0:
+                mask[index] |= mask[parent]
+        self.ids = torch.tensor([[token for _, token in nodes]])
+        self.positions, self.mask = mask.sum(1)[None] - 1, mask[None, None]
 
 
 def tree_attention(

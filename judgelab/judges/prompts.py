@@ -49,13 +49,13 @@ class Prompter:
     def rating_ids(self) -> list[int]:
         """The token of each rating, as it follows the cue: " 4" and "4" are different tokens."""
         text, _ = self._fill("Text.", "Text.", next(iter(self.template.criteria), ADEQUACY))
-        return self._next_tokens(text, [str(rating) for rating in self.template.ratings])
+        return self._next_tokens(text, self.template.words)
 
     def build(self, document: str, summary: str, criterion: str) -> Prompt:
         """The prompt, with exactly one BOS, up to the token before the rating."""
         text, fields = self._fill(document, summary, criterion)
         # Tokenise with a rating in place: the cue's last space may belong to the rating's token.
-        encoded = self._encode(text + str(self.template.ratings[0]), return_offsets_mapping=True)
+        encoded = self._encode(text + self.template.words[0], return_offsets_mapping=True)
         origin = fields["{summary}"][0]
         ids: list[int] = []
         spans: list[Span] = []
@@ -78,6 +78,15 @@ class Prompter:
         *before, last = self._encode(f"It is:{word}").input_ids
         return last if before == context else None
 
+    def cloze(self, prompt: str, answer: str) -> tuple[list[int], int]:
+        """A plain text after one BOS, and the first token of the answer that follows a space."""
+        before, ids = (
+            self._encode(text, split_special_tokens=True).input_ids
+            for text in (prompt, f"{prompt} {answer}")
+        )
+        shared, bos = commonprefix([before, ids]), self.tokenizer.bos_token_id
+        return [bos] * (bos is not None) + shared, ids[len(shared)]
+
     @cached_property
     def _special(self) -> set[int]:
         return {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
@@ -92,7 +101,7 @@ class Prompter:
             if len(ids) != shared + 1:
                 raise JudgelabError(
                     f"The rating {answer} is not a single token of its own for this judge. "
-                    "Use a template whose ratings are single digits."
+                    "Use a template whose ratings are single digits or short words."
                 )
         return [ids[-1] for ids in encoded]
 

@@ -19,7 +19,8 @@ class Template:
     `prompt` holds `{document}` and `{summary}`, and may hold `{criterion}` and `{definition}`;
     any other brace is plain text. `cue` ends the prompt, so that the next token is one of
     `ratings`. With `chat`, the prompt is the user's turn and the cue starts the reply, and
-    each of `examples` is an earlier turn of the `user` and its `reply`.
+    each of `examples` is an earlier turn of the `user` and its `reply`. `answers` gives the word
+    that stands for each rating, where that is not its number.
     """
 
     prompt: str
@@ -28,6 +29,7 @@ class Template:
     ratings: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])
     criteria: dict[str, str] = field(default_factory=dict)
     examples: list[dict[str, str]] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.prompt, str) and isinstance(self.cue, str) and self.cue):
@@ -38,6 +40,16 @@ class Template:
             raise ValueError("examples need chat = true, and each a user and a reply")
         if len(self.ratings) < 2 or list(self.ratings) != sorted(map(int, set(self.ratings))):
             raise ValueError("ratings must be two or more whole numbers, in rising order")
+        texts = isinstance(self.answers, list) and all(isinstance(a, str) for a in self.answers)
+        if not (texts and all(self.answers) and len(set(self.words)) == len(self.words)):
+            raise ValueError("answers must be a list of different words")
+        if len(self.words) != len(self.ratings):
+            raise ValueError("give as many ratings as answers, such as [0, 1] for two")
+
+    @property
+    def words(self) -> list[str]:
+        """How the judge writes each rating."""
+        return self.answers or [str(rating) for rating in self.ratings]
 
     def wording(self, criterion: str) -> str:
         """The prompt for one criterion, with `{document}` and `{summary}` still to fill."""
@@ -50,11 +62,11 @@ class Template:
         return self.prompt.replace("{definition}", definition).replace("{criterion}", criterion)
 
 
-def load_template(source: str | Path | Template) -> Template:
+def load_template(source: str | Path | Template, folder: Path = FOLDER) -> Template:
     """A bundled template by name, or the user's own by path."""
     if isinstance(source, Template):
         return source
-    bundled = {path.stem: path for path in sorted(FOLDER.glob("*.toml"))}
+    bundled = {path.stem: path for path in sorted(folder.glob("*.toml"))}
     path = bundled.get(str(source), Path(source))
     if not path.is_file():
         raise JudgelabError(
@@ -63,6 +75,7 @@ def load_template(source: str | Path | Template) -> Template:
     try:
         return Template(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError) as error:
+        model = bundled.get("plain") or max(bundled.values())
         raise JudgelabError(
-            f"The template {path} is malformed: {error}. Start from {bundled['plain']}."
+            f"The template {path} is malformed: {error}. Start from {model}."
         ) from None

@@ -8,6 +8,7 @@ from judgelab.corpus.load import SAMPLE
 from judgelab.paths import DATA
 
 VOCABULARY = 4096
+ANSWERS = [" True", " False"]
 
 
 def tiny_tokenizer() -> Any:
@@ -21,12 +22,13 @@ def tiny_tokenizer() -> Any:
     )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=VOCABULARY - len(ANSWERS),
         special_tokens=["<s>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train([str(SAMPLE), str(DATA / "corpus/lexicon.toml")], trainer)
+    tokenizer.add_tokens(ANSWERS)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from judgelab.corpus.pairs import Pair, digest
+from judgelab.engine import edges
 from judgelab.engine.interface import Intervention, Reading, Site, Variant
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.sweep import Runner
 
 Head = tuple[int, int]
+Node = Head | str
+"""A head, or a node of a circuit by its name: "a3.5" is the head (3, 5), and "m3" an MLP."""
 
 
 def checked_heads(judge: Judge, heads: Iterable[Head] | None) -> list[Head]:
@@ -27,6 +31,22 @@ def checked_heads(judge: Judge, heads: Iterable[Head] | None) -> list[Head]:
             f"{judge.name}, not {unknown}."
         )
     return [head for head in every if head in given]
+
+
+def checked_nodes(judge: Judge, nodes: Iterable[Node]) -> list[Node]:
+    """The distinct heads as (layer, head), and then the MLPs by name."""
+    given, known = list(nodes), edges.nodes(judge.layers, judge.heads)[1:-1]
+    names = {node for node in given if isinstance(node, str)}
+    if unknown := sorted(names - set(known)):
+        raise JudgelabError(f"Name nodes from {known[0]} to {known[-1]}, not {unknown}.")
+    heads: list[Any] = [node for node in given if not isinstance(node, str)]
+    heads += [edges.place(name) for name in names if "." in name]
+    return [*checked_heads(judge, heads), *(n for n in known if n in names and "." not in n)]
+
+
+def site_of(node: Node, position: int | None = None) -> Site:
+    layer, head = edges.place(node) if isinstance(node, str) else node
+    return Site(int(layer), "mlp" if head is None else "head", position, head)
 
 
 class Ablation:
@@ -71,14 +91,12 @@ class Ablation:
             self._means = (total / count).to(outputs.dtype)
         return self._means
 
-    def variant(self, runner: Runner, ids: list[int], heads: Iterable[Head]) -> Variant:
-        """All of `heads` removed at once."""
+    def variant(self, runner: Runner, ids: list[int], nodes: Iterable[Node]) -> Variant:
+        """All of `nodes` removed at once."""
         means, position = self.values(runner), len(ids) - 1 if self.at == "last" else None
-        return [
-            Intervention(
-                Site(layer, "head", position, head),
-                "replace",
-                0.0 if means is None else means[layer, head],
-            )
-            for layer, head in heads
-        ]
+        sites = [site_of(node, position) for node in nodes]
+        if means is None:
+            return [Intervention(site, "zero") for site in sites]
+        if any(site.head is None for site in sites):
+            raise JudgelabError("Only heads have a mean. Remove MLPs with ablation='zero'.")
+        return [Intervention(site, "replace", means[site.layer, site.head]) for site in sites]

@@ -1,4 +1,4 @@
-"""Score pairs with a group of attention heads removed from both runs."""
+"""Score pairs with a group of heads or MLPs removed from both runs."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ import pandas as pd
 from torch import Tensor
 
 from judgelab.corpus.pairs import Pair
-from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.methods.ablation import Ablation, Head, checked_heads
+from judgelab.methods.ablation import Ablation, Node, checked_nodes
+from judgelab.methods.groups import Groups
 from judgelab.methods.metrics import Contrast
 from judgelab.methods.sweep import LABELS, Method, Runner, as_pairs, sweep
 
@@ -19,24 +19,25 @@ _COLUMNS = ["group", "clean_without", "corrupt_without"]
 @dataclass
 class _Remover:
     ablation: Ablation
-    groups: list[list[Head]]
-    clean: tuple[list[int], Tensor, Tensor] | None = field(default=None, init=False)
+    groups: Groups
+    lists: list[list[Node]]
+    clean: tuple[object, Tensor, Tensor] | None = field(default=None, init=False)
     """The last clean prompt and its results, which its other pairs share."""
 
     def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
-        clean, corrupt = runner.judge.encode(pair)
-        if self.clean is None or self.clean[0] != clean:
-            self.clean = clean, *self._run(runner, clean)
+        (clean, corrupt), met = runner.judge.encode(pair), self.groups.met_by(pair.summary)
+        if self.clean is None or self.clean[0] != (clean, met):
+            self.clean = (clean, met), *self._run(runner, clean, met)
         _, before, clean_shifts = self.clean
-        after, corrupt_shifts = self._run(runner, corrupt)
+        after, corrupt_shifts = self._run(runner, corrupt, met)
         contrast = Contrast(runner.judge, before, after)
         sides = contrast.clean + clean_shifts, contrast.corrupt + corrupt_shifts
         ratings = [contrast.measure("expected", logits).numpy() for logits in sides]
-        table = pd.DataFrame(dict(zip(_COLUMNS, [range(len(self.groups)), *ratings], strict=True)))
+        table = pd.DataFrame(dict(zip(_COLUMNS, [met, *ratings], strict=True)))
         return table.assign(**contrast.baseline())
 
-    def _run(self, runner: Runner, ids: list[int]) -> tuple[Tensor, Tensor]:
-        variants = [self.ablation.variant(runner, ids, heads) for heads in self.groups]
+    def _run(self, runner: Runner, ids: list[int], met: list[int]) -> tuple[Tensor, Tensor]:
+        variants = [self.ablation.variant(runner, ids, self.lists[n]) for n in met]
         logits = self.ablation.read(runner, ids).logits
         return logits, runner.engine.shifts(ids, variants)
 
@@ -44,29 +45,31 @@ class _Remover:
 def score_without(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,
-    groups: Mapping[Hashable, Iterable[Head]],
+    groups: Mapping[Hashable, Iterable[Node]],
     at: str = "last",
     *,
     ablation: str = "zero",
     reference: Iterable[Pair] | Pair | None = None,
+    controls: Iterable[Iterable[Node]] = (),
+    each: int | None = None,
     min_gap: float = 0.0,
     engine: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row per pair and named `group` of (layer, head), with both expected ratings.
+    """One row per pair and named `group` of nodes, with both expected ratings.
 
     `clean` and `corrupt` are those without the group, and `intact_clean` and `intact_corrupt`
-    those with it. The other arguments are `knockout`'s.
+    those with it. A node is a (layer, head) or a name from `Circuit.nodes`. `controls` and `each`
+    are as in `faithfulness`, and the other arguments as in `knockout`.
     """
-    if not isinstance(groups, Mapping) or not groups:
-        raise JudgelabError("Give groups as a dict, such as {'mine': [(0, 1), (2, 3)]}.")
-    pairs, lists = as_pairs(pairs), [checked_heads(judge, heads) for heads in groups.values()]
+    pairs, named = as_pairs(pairs), Groups(groups, list(controls), each)
+    lists = [checked_nodes(judge, nodes) for nodes in named.members]
     removal = Ablation(judge, at, ablation, pairs if reference is None else as_pairs(reference))
-    settings = {"version": 1, "groups": lists, **removal.settings}
-    method = Method("score-without", settings, _COLUMNS, _Remover(removal, lists))
+    settings = {"version": 1, "groups": lists, **removal.settings, **named.settings}
+    method = Method("score-without", settings, _COLUMNS, _Remover(removal, named, lists))
     rows = sweep(method, judge, pairs, "expected", min_gap, engine, progress)
     return rows[LABELS].assign(
-        group=rows.group.map(dict(enumerate(groups))),
+        group=rows.group.map(named.names),
         clean=rows.clean_without,
         corrupt=rows.corrupt_without,
         intact_clean=rows.clean_expected,

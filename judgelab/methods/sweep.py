@@ -24,6 +24,29 @@ from judgelab.store import shipped
 from judgelab.store.shards import Store
 
 LABELS = ["pair_id", "document_id", "attack", "criterion"]
+SIDES = {0: "clean", 1: "corrupt"}
+COMPUTED, STORED = "computed here", "read from the result store"
+
+
+def from_shipped() -> str:
+    return (
+        f"read from the shipped table ({shipped.provenance()}), "
+        "after one was recomputed here and matched"
+    )
+
+
+def is_reproduced(method: str, live: Any, old: Any) -> bool:
+    """Whether a shipped table's numbers are those computed here. If not, it warns."""
+    live, old = np.asarray(live, float), np.asarray(old, float)
+    if live.shape == old.shape and np.allclose(live, old, rtol=1e-3, atol=1e-3, equal_nan=True):
+        return True
+    warnings.warn(f"The shipped {method} table does not match; computing it.", stacklevel=6)
+    return False
+
+
+def progress_bar(name: str, total: int, shown: bool, items: Iterable | None = None) -> tqdm:
+    quiet = {} if shown else {"disable": True}  # left unset, TQDM_DISABLE can silence it
+    return tqdm(items, name, total, leave=False, unit="pair", delay=2, **quiet)
 
 
 class Runner:
@@ -112,12 +135,9 @@ def _gather(
     store = None if judge.has_user_hooks() else Store.default()
     ready = _trusted(name, method, runner, pairs, keys) if store else {}
     tables, sources = {}, Counter[str]()
-    quiet = {} if progress else {"disable": True}  # left unset, TQDM_DISABLE can silence it
-    with tqdm(
-        total=len(pairs), desc=method.name, unit="pair", delay=2, leave=False, **quiet
-    ) as bar:
+    with progress_bar(method.name, len(pairs), progress) as bar:
         for group in pairs.by_document().values():
-            document = digest(group[0].document)
+            document = digest(group[0].document or group[0].summary)
             shard = _by_key(store.get(name, document)) if store else {}
             stored = len(shard)
             group = sorted(group, key=_reading_order)
@@ -127,14 +147,11 @@ def _gather(
                 for pair in group:
                     key = keys[pair.id]
                     if key in shard:
-                        source = "read from the result store"
+                        source = STORED
                     elif key in ready:
-                        source = (
-                            f"read from the shipped table ({shipped.provenance()}), "
-                            "after one was recomputed here and matched"
-                        )
+                        source = from_shipped()
                     else:
-                        source = "computed here"
+                        source = COMPUTED
                         shard[key] = method.compute(runner, pair).assign(key=key)
                     tables[key] = shard[key] if key in shard else ready[key]
                     sources[source] += 1
@@ -157,11 +174,8 @@ def _trusted(
     # The cheapest pair that has all its rows: one whose edit is near the end.
     pair = min(covered, key=lambda p: (len(ready[keys[p.id]]) == 1, _tail(p)))
     live, old = method.compute(runner, pair), ready[keys[pair.id]]
-    live, old = (rows[BASELINE + method.columns].to_numpy(float) for rows in (live, old))
-    if live.shape == old.shape and np.allclose(live, old, rtol=1e-3, atol=1e-3, equal_nan=True):
-        return ready
-    warnings.warn(f"The shipped {method.name} table does not match; computing it.", stacklevel=5)
-    return {}
+    columns = BASELINE + method.columns
+    return ready if is_reproduced(method.name, live[columns], old[columns]) else {}
 
 
 def _reading_order(pair: Pair) -> tuple[str, str, str, int]:

@@ -1,0 +1,66 @@
+"""Public data sets, from a local folder or from the hub. Both give rows in the hub's form."""
+
+import csv
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from judgelab.corpus.pairs import digest
+from judgelab.errors import JudgelabError
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`hub` is an id, a configuration and a split. `read` takes each of the local `files`."""
+
+    hub: tuple[str, str | None, str] | None
+    files: str = ""
+    read: Callable[[Path], Iterable[Row]] | None = None
+
+    def rows(self, name: str, data: str | Path | None, limit: int = 10_000) -> list[Row]:
+        """From the folder `data` if there is one and the set has local files, else the hub."""
+        if self.read and (data or not self.hub):
+            paths = sorted(Path(data).expanduser().glob(self.files)) if data else []
+            if not paths:
+                hint = "Leave DATA out to use the hub" if self.hub else "Name its folder with DATA="
+                raise JudgelabError(f"{name} needs {Path(data or '', self.files)}. {hint}.")
+            try:
+                return [row for path in paths for row in self.read(path)][:limit]
+            except (OSError, ValueError, LookupError, TypeError) as error:
+                raise JudgelabError(
+                    f"Cannot read {name} from {data} ({error!r}). docs/tasks.md gives its layout."
+                ) from None
+        assert self.hub
+        return from_hub(*self.hub, limit)
+
+
+def from_hub(hub_id: str, config: str | None, split: str, limit: int) -> list[Row]:
+    import datasets
+
+    try:
+        return list(datasets.load_dataset(hub_id, config, split=split, streaming=True).take(limit))
+    except Exception as error:  # the hub's HTTP clients share no narrower base class
+        raise JudgelabError(
+            f"Cannot download {hub_id} from huggingface.co ({type(error).__name__}). "
+            "Check the network, or name a local folder with DATA=."
+        ) from error
+
+
+def cells(path: Path, tabs: bool = False) -> Iterator[list[str]]:
+    """The rows of a CSV file, or of an unquoted tab-separated one, with no header."""
+    style: dict[str, Any] = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if tabs else {}
+    with path.open(encoding="utf-8-sig", newline="") as lines:
+        yield from filter(None, csv.reader(lines, **style))
+
+
+def json_lines(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def is_held_out(text: str) -> bool:
+    """A fifth of every set is kept from pocket-multi. Copies of a text fall on one side."""
+    return int(digest(text), 16) % 5 == 0

@@ -1,0 +1,84 @@
+"""`load_task_pairs`: a task's pairs from the sample corpus, a public set, or the user's file."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from judgelab.corpus.pairs import Pairs
+from judgelab.corpus.records import Layout, read_texts
+from judgelab.corpus.task_sets import SETS, load_items
+from judgelab.corpus.tasks import Item, TaskPair, match, task_named
+from judgelab.errors import JudgelabError
+from judgelab.paths import DATA
+
+LAYOUT = Layout(
+    {
+        "context": ("context", "premise", "prompt", "instruction"),
+        "good": ("good", "chosen"),
+        "bad": ("bad", "rejected"),
+        "good_label": ("good_label",),
+        "bad_label": ("bad_label",),
+    },
+    ("good", "bad"),
+)
+
+
+def load_task_pairs(
+    task: str,
+    source: str | Path | None = None,
+    *,
+    length: Callable[[Item], int] | None = None,
+    data: str | Path | None = None,
+    held_out: bool = True,
+    max_words: int | None = None,
+) -> Pairs:
+    """Pairs of a good and a bad text. `source` is a public set, a file, or None for the sample.
+
+    Give `length=judge.length` to get pairs of equal length in that judge's tokens. Without it, a
+    file's pairs are all kept, and a public set's items are matched by their number of words.
+    `data`, `held_out` and `max_words` are as in `load_pairs`.
+    """
+    task, name = task_named(task), str(source).strip().lower()
+
+    def is_short(item: Item) -> bool:
+        return not max_words or len(item.content.split()) <= max_words
+
+    if name in SETS:
+        if SETS[name][0] != task:
+            own = " or ".join(key for key, (of, *_) in SETS.items() if of == task)
+            raise JudgelabError(f"{name} is a set for {SETS[name][0]}. For {task}, use {own}.")
+        items = load_items(name, data, held_out=held_out)
+        short = list(filter(is_short, items))
+        pairs = match(short, length or (lambda item: len(item.content.split())))
+        long = Counter({f"an item has over {max_words} words": len(items) - len(short)})
+        return Pairs(pairs, long + Counter(pairs.skipped))
+
+    path = Path(source or DATA / f"corpus/tasks/{task}.jsonl").expanduser()
+    found, skipped = [], Counter[str]()
+    for number, row in enumerate(read_texts(path, LAYOUT), 1):
+        labels = _labels(row, f"Row {number} of {path.name}")
+        good, bad = (Item(task, row["context"], row[side], labels[side]) for side in labels)
+        if not (good.text and bad.text):
+            skipped["a text is missing"] += 1
+        elif good.text == bad.text:
+            skipped["the texts are the same"] += 1
+        elif not (is_short(good) and is_short(bad)):
+            skipped[f"over {max_words} words"] += 1
+        elif length and length(good) != length(bad):
+            skipped["the texts differ in length"] += 1
+        else:
+            found.append(TaskPair.of(good, bad, f"{task}/{number}"))
+    return Pairs(found, skipped)
+
+
+def _labels(row: dict[str, str], where: str) -> dict[str, float]:
+    try:
+        good, bad = (
+            float(row[name].replace(",", ".") or usual)
+            for name, usual in (("good_label", 5), ("bad_label", 1))
+        )
+        if 1 <= bad < good <= 5:
+            return {"good": good, "bad": bad}
+    except ValueError:
+        pass
+    raise JudgelabError(f"{where} needs labels from 1 to 5, with the good one higher. Mend them.")

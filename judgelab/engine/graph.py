@@ -1,0 +1,137 @@
+"""Run two prompts of equal length with every head apart, and keep all that edges carry.
+
+Nothing before their first different token differs, so only the tail from there on is kept.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from judgelab.engine.architectures import HeadBlocks, can_replay, widened
+from judgelab.engine.attention import Sight
+from judgelab.engine.edges import EMBED, SPANS, place
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One block's tensors. Keys and values cover the whole prompt, and all else the tail."""
+
+    stream: Tensor
+    projected: list[Tensor]
+    """q, k and v, before any norm or rotation."""
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    pattern: Tensor
+    z: Tensor
+    mlp_in: Tensor
+    mlp_out: Tensor
+
+
+@dataclass(frozen=True)
+class Run:
+    """Row 0 is the one prompt, and row 1 the other."""
+
+    layers: list[Layer]
+    top: Tensor
+    """The stream that the logits read: [rows, hidden]."""
+    spans: Tensor
+    """For each position of the prompt, its place in `SPANS`."""
+    start: int
+    rotations: list[Any]
+    sight: Sight
+
+    def inside(self, span: str) -> Tensor:
+        """A mask over the prompt's positions."""
+        return self.spans == SPANS.index(span)
+
+
+def obstacle(judge: Judge) -> str:
+    """Why a judge's edges cannot be followed, or "" if they can."""
+    if not can_replay(judge.model):
+        return f"circuits need a Llama, Mistral, Qwen2, Qwen3 or Gemma-3, and {judge.name} is none"
+    return "circuits cannot pass through your hooks on the model" * judge.has_user_hooks()
+
+
+class Graph:
+    def __init__(self, judge: Judge) -> None:
+        if problem := obstacle(judge):
+            raise JudgelabError(f"Use another judge: {problem}.")
+        self.blocks, self.answers = HeadBlocks(judge.model), judge.rating_ids
+        self._ids: list[int] = []
+        self._memory: list[tuple[Tensor, Tensor]] = []
+
+    def run(self, ids: list[int], other: list[int], spans: list[int], distance: float = 1) -> Run:
+        """A `distance` below 1 moves the embedding of `other` toward that of `ids`.
+
+        Where gradients are on, the run can be differentiated.
+        """
+        start = min(len(commonprefix([ids, other])), len(ids) - 1)
+        self._remember(ids[:start])
+        own, theirs = (self.blocks.embed(prompt[start:]) for prompt in (ids, other))
+        stream = torch.cat([own, torch.lerp(own, theirs, distance)]).detach()
+        stream.requires_grad_(torch.is_grad_enabled())
+        return self._forward(stream, start, torch.tensor(spans, device=stream.device))
+
+    def logits(self, top: Tensor) -> Tensor:
+        """Those of the rating tokens."""
+        return self.blocks.logits(top, self.answers).cpu().double()
+
+    def pattern(self, layer: int, q: Tensor, k: Tensor, sight: Sight) -> Tensor:
+        return self.softmax(layer, q @ k.mT, sight)
+
+    def softmax(self, layer: int, products: Tensor, sight: Sight) -> Tensor:
+        scores = widened(products) * self.blocks.scale(layer)
+        seen = sight.mask(self.blocks.window(layer))
+        return scores.masked_fill(~seen, -torch.inf).softmax(-1).to(products.dtype)
+
+    def own_heads(self, run: Run, layer: int, streams: Tensor, heads: Tensor) -> list[Tensor]:
+        """q, k and v as in `Layer`, for `heads` that each read a stream of their own."""
+        q, k, v = self.blocks.own_qkv(layer, streams.to(run.top.dtype), heads)
+        q, k = self.blocks.turned(layer, q, k, run.rotations[layer])
+        old, before = run.layers[layer], (slice(len(q)), heads, slice(run.start))
+        return [q, torch.cat([old.k[before], k], 2), torch.cat([old.v[before], v], 2)]
+
+    def written(self, run: Run, node: str) -> Tensor:
+        """What a node adds to the stream: [rows, tail, hidden]."""
+        if node == EMBED:
+            return widened(run.layers[0].stream)
+        layer, head = place(node)
+        block = run.layers[int(layer)]
+        if head is None:
+            return widened(block.mlp_out)
+        return self.blocks.writes(int(layer), block.z, self.blocks.every[[head]])[:, 0]
+
+    @torch.no_grad()
+    def _remember(self, ids: list[int]) -> None:
+        """Hold the keys and values of `ids`, reading only what the last prefix did not have."""
+        known = len(commonprefix([self._ids, ids]))
+        if known < len(ids):
+            run = self._forward(self.blocks.embed(ids[known:]), known, torch.empty(0))
+            self._ids, self._memory = ids, [(layer.k, layer.v) for layer in run.layers]
+
+    def _forward(self, stream: Tensor, start: int, spans: Tensor) -> Run:
+        stop, layers = start + stream.shape[1], []
+        rotations = self.blocks.rotations(stream, list(range(start, stop)))
+        sight = Sight.of_tail(start, stop, stream.device)
+        for n, rotation in enumerate(rotations):
+            q, k, v = projected = self.blocks.qkv(n, stream)
+            q, k = self.blocks.turned(n, q, k, rotation)
+            if start:
+                before = (kept[:, :, :start].expand(len(q), -1, -1, -1) for kept in self._memory[n])
+                k, v = (torch.cat(parts, 2) for parts in zip(before, (k, v), strict=True))
+            pattern = self.pattern(n, q, k, sight)
+            z = pattern @ v
+            middle = stream + self.blocks.attn(n, z.transpose(1, 2))
+            mlp_in = middle.view_as(middle)  # the MLP's own copy, for its gradient
+            mlp_out = self.blocks.mlp(n, mlp_in)
+            layers.append(Layer(stream, projected, q, k, v, pattern, z, mlp_in, mlp_out))
+            stream = middle + mlp_out
+        return Run(layers, stream[:, -1], spans, start, rotations, sight)

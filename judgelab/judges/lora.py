@@ -1,0 +1,99 @@
+"""The training loop of a LoRA adapter: one pack of prompts a step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from judgelab.judges.packing import Pack, tree_attention
+
+Losses = Callable[[torch.Tensor, Any, Any], dict[str, torch.Tensor]]
+"""The parts of the loss, from a pack's final hidden states, the unembedding and a linear probe."""
+Teacher = Callable[[int, Random], tuple[Pack, Losses]]
+"""What to learn in a step."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    rank: int = 8
+    learning_rate: float = 6e-4
+    warmup: int = 20
+    decay: float = 0.4
+    """The last share of the steps, over which the learning rate falls to zero."""
+    seed: int = 0
+    save_every: int = 25
+
+    def rate(self, step: int) -> float:
+        rising, falling = (step + 1) / self.warmup, (1 - step / self.steps) / self.decay
+        return self.learning_rate * min(rising, 1, falling)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def fit(model: Any, teacher: Teacher, out: Path, recipe: Recipe) -> None:
+    """Write an adapter for `model` to `out`. A stopped run goes on from its checkpoint there."""
+    import peft
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("judgelab_tree", tree_attention)
+    model.set_attn_implementation("judgelab_tree")
+    torch.set_flush_denormal(True)  # attention weights near zero are slow to multiply
+    torch.manual_seed(recipe.seed)
+    config = peft.LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules="all-linear")
+    tuned = peft.get_peft_model(model, config)
+    probe = torch.nn.Linear(model.config.hidden_size, 1, device=model.device)
+    torch.nn.init.zeros_(probe.weight)
+    learned = torch.nn.ParameterList(
+        [*(p for p in tuned.parameters() if p.requires_grad), *probe.parameters()]
+    )
+    optimizer = torch.optim.AdamW(learned, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+
+    out.mkdir(parents=True, exist_ok=True)
+    checkpoint, start = out / "checkpoint.pt", 0
+    if checkpoint.exists():
+        start, weights, moments = torch.load(checkpoint, map_location=model.device)
+        learned.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+
+    fast = torch.autocast(model.device.type, torch.bfloat16, enabled=_has_bfloat16(model.device))
+    for layer in model.model.modules():
+        if _has_bfloat16(model.device) and isinstance(layer, peft.tuners.lora.Linear):
+            layer.base_layer.bfloat16()  # once, where autocast would on every step
+            layer.cast_input_dtype_enabled = False
+    average: dict[str, float] = {}
+    bar = tqdm(range(start, recipe.steps), initial=start, total=recipe.steps, mininterval=10)
+    for step in bar:
+        packed, losses_of = teacher(step, Random(f"{recipe.seed}/{step}"))
+        with fast:
+            hidden = model.model(
+                input_ids=packed.ids.to(model.device),
+                position_ids=packed.positions.to(model.device),
+                attention_mask=torch.where(packed.mask, 0.0, -1e9).to(model.device),
+                use_cache=False,
+            ).last_hidden_state[0]
+        losses = losses_of(hidden, model.lm_head, probe)
+        torch.stack(list(losses.values())).sum().backward()
+        torch.nn.utils.clip_grad_norm_(learned, 1.0)
+        optimizer.param_groups[0]["lr"] = recipe.rate(step)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        for name, loss in losses.items():
+            average[name] = 0.97 * average.get(name, loss.item()) + 0.03 * loss.item()
+        bar.set_postfix(average, refresh=False)
+        if (step + 1) % recipe.save_every == 0 or step + 1 == recipe.steps:
+            state = step + 1, learned.state_dict(), optimizer.state_dict()
+            torch.save(state, out / "checkpoint.part")
+            (out / "checkpoint.part").replace(checkpoint)
+    halves = {name: p.detach().half() for name, p in tuned.named_parameters() if p.requires_grad}
+    tuned.save_pretrained(str(out), state_dict=halves, save_embedding_layers=False)

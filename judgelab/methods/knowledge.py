@@ -1,0 +1,75 @@
+"""What a judge knows: whether its likeliest next token completes a fact."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+import pandas as pd
+
+from judgelab.corpus.facts import Fact
+from judgelab.engine import choose_engine
+from judgelab.engine.interface import Intervention
+from judgelab.judges.judge import Judge
+from judgelab.methods.ablation import Node, checked_nodes, site_of
+from judgelab.methods.groups import Groups
+from judgelab.methods.sweep import Runner, progress_bar
+from judgelab.methods.whole import whole
+
+MISSED = "the intact judge gets it wrong"
+
+
+def know_without(
+    judge: Judge,
+    facts: Sequence[Fact],
+    groups: Mapping[Hashable, Iterable[Node]],
+    *,
+    controls: Iterable[Iterable[Node]] = (),
+    each: int | None = None,
+    engine: str | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """One row per fact that the intact judge gets right, and `group` of nodes, zeroed everywhere.
+
+    A fact is still `right` if the likeliest token is its answer's first, which has the
+    probability `prob`. Each fact is its own document. `controls` and `each` are as in
+    `faithfulness`.
+    """
+    named = Groups(groups, list(controls), each)
+    lists = [checked_nodes(judge, nodes) for nodes in named.members]
+    runner = Runner(judge, choose_engine(judge, engine))
+    prompts = [judge.prompter.cloze(fact.prompt, fact.answer) for fact in facts]
+
+    def rows(number: int) -> list[tuple[int, int, float, float]]:
+        ids, answer = prompts[number]
+        logits = runner.engine.read(ids, 0).logits.cpu()
+        if logits.argmax() != answer:
+            return []
+        met = named.met_by(facts[number].prompt)
+        variants = [[Intervention(site_of(node), "zero") for node in lists[n]] for n in met]
+        after = logits + runner.engine.shifts(ids, variants, every_token=True)
+        results = zip(met, after.argmax(-1) == answer, after.softmax(-1)[:, answer], strict=True)
+        return [(number, n, float(right), float(prob)) for n, right, prob in results]
+
+    columns = {"fact": int, "group": int, "right": float, "prob": float}
+
+    def compute() -> pd.DataFrame:
+        numbers = progress_bar("facts", len(facts), progress, range(len(facts)))
+        return pd.DataFrame([r for n in numbers for r in rows(n)], columns=[*columns]).astype(
+            columns
+        )
+
+    def again(table: pd.DataFrame) -> tuple[list, pd.DataFrame]:
+        return rows(table.fact[0]), table.loc[table.fact == table.fact[0], [*columns]]
+
+    decisive = {"version": 1, **named.settings}, lists, prompts, runner.name
+    table, source = whole("facts", judge, decisive, compute, again)
+    result = pd.DataFrame([facts[n] for n in table.fact], columns=["id", "topic"], dtype=str)
+    result = result.rename(columns={"id": "document_id"}).assign(
+        group=table.group.map(named.names), right=table.right.astype(bool), prob=table.prob
+    )
+    missed = len(facts) - table.fact.nunique()
+    result.attrs = {
+        "judge": judge.name,
+        "facts": len(facts),
+        "dropped": {MISSED: missed} if missed else {},
+    }
+    result.attrs["sources"] = {source: len(facts)}
+    return result
