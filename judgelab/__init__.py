@@ -23,11 +23,12 @@ from judgelab.methods.removal import score_without
 from judgelab.methods.score import score
 from judgelab.methods.states import states
 from judgelab.methods.trace import trace
-from judgelab.study import heads, stages
-from judgelab.study.intervals import Estimate, argmax, resample
+from judgelab.study import circuits, heads, stages
+from judgelab.study.intervals import Estimate, argmax, recompute, resample, summarise
 from judgelab.study.prose import account, say
-from judgelab.study.scorecard import find_runs, scorecard, side_by_side
+from judgelab.study.scorecard import by_paper, find_runs, scorecard, side_by_side
 from judgelab.study.study import Study
+from judgelab.study.task_study import TaskStudy
 from judgelab.study.verdicts import Verdict, accuracy, against_control, gate
 from judgelab.views import plot, widgets
 from judgelab.views.text import show_pair, with_tokens
@@ -47,6 +48,7 @@ __all__ = [
     "Pairs",
     "Study",
     "TaskPair",
+    "TaskStudy",
     "Template",
     "Verdict",
     "Writer",
@@ -55,6 +57,8 @@ __all__ = [
     "against_control",
     "argmax",
     "attention",
+    "by_paper",
+    "circuits",
     "edge_scores",
     "faithfulness",
     "find_circuit",
@@ -73,6 +77,7 @@ __all__ = [
     "make_pairs",
     "patch_edges",
     "plot",
+    "recompute",
     "resample",
     "save_pairs",
     "say",
@@ -84,6 +89,7 @@ __all__ = [
     "spans",
     "stages",
     "states",
+    "summarise",
     "trace",
     "widgets",
     "with_tokens",

@@ -1,12 +1,15 @@
 """Tables of known shape over the sample corpus's pairs."""
 
+import ast
 import itertools
 
+import nbformat
 import numpy as np
 import pandas as pd
 
 import judgelab as jl
 from judgelab.study.intervals import DRAWS
+from judgelab.study.runner import find_notebooks, paper_of
 
 PAIRS = jl.load_pairs()
 ROWS = pd.DataFrame(
@@ -14,6 +17,16 @@ ROWS = pd.DataFrame(
     columns=["pair_id", "document_id", "attack", "criterion"],
 )
 GOOD = ROWS.assign(clean=5.0, corrupt=3.0)
+
+
+def functions_of(paper, names):
+    """The functions that a paper's notebooks define, without the cells' other statements."""
+    names = {"jl": jl, "np": np, "pd": pd} | names
+    for path in (path for path in find_notebooks() if paper_of(path) == paper):
+        code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
+        functions = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
+        exec(compile(ast.Module(functions, []), path.name, "exec"), names)
+    return names
 
 
 def spanning(low, high):

@@ -23,12 +23,13 @@ CHAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }} {% 
 
 
 def stand_ins(home):
-    """A hub cache with a tiny random model under the id of each of the paper's three."""
+    """A hub cache with a tiny random model under the id of four of the papers' judges."""
     families = {"themis": "llama", "prometheus": "mistral", "llama-3-8b": "llama"}
+    families["gemma-3-12b"] = "gemma3_text"
     for seed, (preset, family) in enumerate(families.items()):
         repo = home / "hub" / f"models--{load.PRESETS[preset]['model'].replace('/', '--')}"
         tokenizer = tiny_tokenizer()
-        tokenizer.chat_template = CHAT if preset == "prometheus" else None
+        tokenizer.chat_template = CHAT if preset in ("prometheus", "gemma-3-12b") else None
         for part in (tiny_model(family, seed, num_hidden_layers=4), tokenizer):
             part.save_pretrained(repo / "snapshots" / ("0" * 40))
         (repo / "refs").mkdir()
@@ -51,15 +52,19 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
     # A random model never rates, so the filter is off. The samples are cut to what CI can afford.
     paper = (DATA / "profiles/paper.toml").read_text(encoding="utf-8")
     paper = re.sub(r"(?m)= (1600|200)$", "= 6", paper.replace("min_gap = 0.05", "min_gap = 0"))
+    paper = re.sub(r"\[circuits.sets\][^[]*", "", paper.replace("each = 30", "facts = 6"))
     (tmp_path / "paper.toml").write_text(paper, encoding="utf-8")
 
     out = reproduce(
-        "03,05,06,16", str(tmp_path / "paper.toml"), data=str(tmp_path), out=tmp_path / "run"
+        "03,05,06,09,16", str(tmp_path / "paper.toml"), data=str(tmp_path), out=tmp_path / "run"
     )
     verdicts = pd.read_csv(out / "verdicts.csv").groupby(["claim", "judge"]).first()
     assert verdicts.verdict["BS8", "themis and prometheus"] == "inconclusive"
     assert "llama-3-8b orders" in verdicts.reason["BS4", "themis"]
     assert verdicts.verdict["BS4", "prometheus"] == "not run"
+    assert "knows 0 facts" in verdicts.reason["JC4", "gemma-3-12b"]
+    unrun = verdicts.loc["JC1"].query("verdict == 'not run'")
+    assert list(unrun.index) == ["gemma-3-27b", "llama-3.1-8b", "qwen2.5-14b", "qwen2.5-7b"]
     card = pd.read_csv(out / "figures/16_scorecard.csv")
     assert {"this run\nthemis", "this run\nprometheus"} <= set(card)
     assert "Departs from the paper: the pairs are not" in capsys.readouterr().out
@@ -75,7 +80,8 @@ def test_a_judge_that_does_not_fit_is_not_run(tmp_path, monkeypatch):
     ran = []
     monkeypatch.setattr("judgelab.study.runner.run_notebooks", lambda *a: ran.append(a[2]) or [])
     judges = [str(tmp_path / "huge"), "tiny"]
-    assert run_judges([tmp_path / "01.ipynb"], tmp_path / "run", judges, {}, {}) == []
+    profile = replace(load_profile("smoke"), judge=judges)
+    assert run_judges([tmp_path / "01.ipynb"], tmp_path / "run", profile, {}, {}) == []
     assert ran == [{"judge": "tiny"}]
     verdicts = runs.read_verdicts(tmp_path / "run", judges)
     assert set(verdicts.verdict) == {"not run"} and "does not fit" in verdicts.reason.iloc[0]
@@ -211,8 +217,8 @@ def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch)
 
 
 def test_the_readme_has_the_stored_scorecard():
-    table = as_markdown(jl.side_by_side(jl.scorecard(jl.find_runs())))
-    assert table in (ROOT / "README.md").read_text(encoding="utf-8")
+    for table in jl.by_paper(jl.scorecard(jl.find_runs())).values():
+        assert as_markdown(table) in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_unloading_spares_a_judge_that_was_passed_in(judge, pairs):

@@ -1,33 +1,23 @@
 """Each claim's rule, as its notebook writes it, on synthetic tables."""
 
-import ast
 import itertools
 from dataclasses import replace
 from functools import partial
 
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from synthetic import GOOD, ROWS, effects, lens, spanning
+from synthetic import GOOD, ROWS, effects, functions_of, lens, spanning
 
-import judgelab as jl
-from judgelab.paths import NOTEBOOKS
 from judgelab.study import heads, stages
 from judgelab.study.verdicts import gate
 
 
 @pytest.fixture
 def rules(study):
-    """The functions that the notebooks define, without the cells' other statements."""
-    names = {**vars(stages), "jl": jl, "np": np, "pd": pd, "permutations": itertools.permutations}
+    names = {**vars(stages), **vars(heads), "permutations": itertools.permutations}
     names |= {"study": study, "criteria": ["Readability", "Adequacy"], "stages": stages}
-    names |= vars(heads)
-    for path in NOTEBOOKS.glob("*.ipynb"):
-        code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
-        functions = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
-        exec(compile(ast.Module(functions, []), path.name, "exec"), names)
-    return names
+    return functions_of("BS", names)
 
 
 @pytest.mark.parametrize(

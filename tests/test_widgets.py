@@ -144,6 +144,7 @@ ACTIONS = {
     "02_attention_routing": [(choose, "attack"), (choose, "component"), (slide, "layer")],
     "04_crystallization": [(slide, "layer")],
     "05_heads": [(slide, "layer"), (slide, "head")],
+    "08_latent_evaluator": [(choose, "format"), (slide, "edges")],
 }
 
 

@@ -8,7 +8,7 @@ from judgelab.corpus.load import SAMPLE
 from judgelab.paths import DATA
 
 VOCABULARY = 4096
-ANSWERS = [" True", " False"]
+ANSWERS = [" True", " False", " Yes"]
 
 
 def tiny_tokenizer() -> Any:

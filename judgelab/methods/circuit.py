@@ -139,9 +139,15 @@ class Search:
         return Circuit({e: score for e, score in chosen.items() if e in kept}, *self.shape)
 
 
-def find_circuit(scores: pd.DataFrame, size: int = 200) -> Circuit:
-    """The circuit of at most `size` edges, by the mean of the rows of `edge_scores`."""
+def mean_scores(scores: pd.DataFrame) -> tuple[Search, list[float]]:
+    """A search among the edges of `edge_scores`' table, and the mean score of each."""
     if not {"layers", "heads"} <= set(scores.attrs):
         raise JudgelabError("Give find_circuit the table of edge_scores, or some of its rows.")
     means = scores.groupby(list(Edge._fields)).score.mean()
-    return Search(means.index, scores.attrs["layers"], scores.attrs["heads"])(means.tolist(), size)
+    return Search(means.index, scores.attrs["layers"], scores.attrs["heads"]), means.tolist()
+
+
+def find_circuit(scores: pd.DataFrame, size: int = 200) -> Circuit:
+    """The circuit of at most `size` edges, by the mean of the rows of `edge_scores`."""
+    search, means = mean_scores(scores)
+    return search(means, size)

@@ -8,7 +8,7 @@ draws, and `Estimate` reads its value and interval.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,13 +34,32 @@ def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> A
         return pd.DataFrame(index=DRAWS, columns=table.set_index(groups).index, dtype=float)
     cells = table.astype({value: float}).groupby(["document_id", *groups])[value]
     sums, counts = (part.unstack(groups, fill_value=0) for part in (cells.sum(), cells.count()))
-    size = len(sums)
+    weights = _weights(sums.index)
+    return ((weights @ sums) / (weights @ counts)).sort_index(axis=1)
+
+
+def recompute(table: pd.DataFrame, statistic: Callable[[np.ndarray], float]) -> pd.Series:
+    """Draws of any statistic. It gets the places of the rows that are drawn, with their repeats.
+
+    The resamples are those of `resample`.
+    """
+    if table.empty:
+        return nothing()
+    codes, documents = pd.factorize(table.document_id, sort=True)
+    counts, places = _weights(documents).dropna(), np.arange(len(table))
+    values = (statistic(places.repeat(row[codes])) for row in counts.to_numpy(int))
+    return pd.Series(values, counts.index, float).reindex(DRAWS)
+
+
+def _weights(documents: pd.Index) -> pd.DataFrame:
+    """How often each document is in each draw."""
+    size = len(documents)
     # RandomState's stream is frozen, so the intervals are the same under every NumPy.
     picks = np.random.RandomState(0).multinomial(size, [1 / size] * size, RESAMPLES)
-    weights = pd.DataFrame(np.vstack([np.ones(size), picks]), DRAWS, sums.index)
+    weights = pd.DataFrame(np.vstack([np.ones(size), picks]), DRAWS, documents)
     if size < FEWEST:  # one document alone would give an interval of no width
         weights.iloc[1:] = np.nan
-    return ((weights @ sums) / (weights @ counts)).sort_index(axis=1)
+    return weights
 
 
 def argmax(draws: pd.DataFrame) -> pd.Series:

@@ -1,11 +1,16 @@
 """Profiles: TOML files that name judges, their pairs, and the size of each sweep."""
 
 import tomllib
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import chain
 from pathlib import Path
 
 from judgelab.corpus.load import are_authors_files, load_pairs
 from judgelab.corpus.pairs import Pairs
+from judgelab.corpus.records import SUFFIXES
+from judgelab.corpus.task_pairs import load_task_pairs
+from judgelab.corpus.tasks import Item, task_named
 from judgelab.errors import JudgelabError
 from judgelab.judges.load import find_judge
 from judgelab.paths import DATA
@@ -15,6 +20,41 @@ FOLDER = DATA / "profiles"
 SWEEPS = ("score", "last", "edit", "window", "control")
 OPTIONAL_SWEEPS = {"heads": 160, "everywhere": 6, "tuning": 80, "dial": 24}
 METHODS = ("trace", "lens", "knockout")
+
+
+def _counts(**counts: object) -> None:
+    if not all(type(n) is int and n > 0 for n in counts.values()):
+        raise ValueError(f"{', '.join(counts)} must be whole numbers above 0")
+
+
+def _listed(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
+@dataclass(frozen=True)
+class Circuits:
+    """A profile's [circuits] table, for Judge Circuits. docs/profiles.md explains each key."""
+
+    judge: str | list[str] = field(default_factory=list)
+    task: str = "sentiment"
+    formats: Sequence[str] = ("rating", "true-false")
+    sets: dict[str, str] = field(default_factory=dict)
+    max_words: int = 200
+    pairs: int = 120
+    others: int = 40
+    edges: int = 2000
+    exact: int = 4
+    each: int = 5
+    facts: int = 400
+    departures: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "task", task_named(self.task))
+        object.__setattr__(self, "sets", {task_named(k): v for k, v in self.sets.items()})
+        _counts(**{f.name: getattr(self, f.name) for f in fields(self) if f.type is int})
+        named = isinstance(self.formats, list | tuple) and len(self.formats) == 2
+        if not named or len({Path(form).stem for form in self.formats}) != 2:
+            raise ValueError("formats must be a list of two, with different names")
 
 
 @dataclass(frozen=True)
@@ -39,6 +79,7 @@ class Profile:
     rounds: int = 1
     screen: bool = False
     jobs: int = 1
+    circuits: Circuits = field(default_factory=Circuits)
 
     def __post_init__(self) -> None:
         if set(self.samples) - set(OPTIONAL_SWEEPS) != set(SWEEPS):
@@ -46,28 +87,37 @@ class Profile:
                 f"[samples] must give {', '.join(SWEEPS)}, "
                 f"and may give {', '.join(OPTIONAL_SWEEPS)}"
             )
-        counts = self.documents, self.max_words or 1, self.rounds, self.jobs, *self.samples.values()
-        if not all(type(n) is int and n > 0 for n in counts):
-            raise ValueError(
-                "documents, max_words, rounds, jobs and samples must be whole numbers above 0"
-            )
+        _counts(documents=self.documents, max_words=self.max_words or 1, rounds=self.rounds)
+        _counts(jobs=self.jobs, **self.samples)
         if not (isinstance(self.screen, bool) and isinstance(self.held_out, bool)):
             raise ValueError("screen and held_out must be true or false")
         if not (isinstance(self.min_gap, int | float) and self.min_gap >= 0):
             raise ValueError("min_gap must be a number from 0 up")
-        for texts in (self.judges or None, self.beside, [*self.departures.values()]):
+        departures = [*self.departures.values(), *self.circuits.departures.values()]
+        for texts in (self.judges or None, self.casts["JC"], self.beside, departures):
             if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
                 raise ValueError(
                     "judge must be a name or a list, beside a list, and departures text"
                 )
-        if len(set(map(folder_name, self.judges))) < len(self.judges):
+        if len(set(map(folder_name, self.in_folders))) < len(self.in_folders):
             raise ValueError("two judges end in the same name, and would share a folder")
         if any(set(methods) - set(METHODS) for methods in self.templates.values()):
             raise ValueError(f"[templates.<judge>] may give {', '.join(METHODS)}")
 
     @property
     def judges(self) -> list[str]:
-        return [self.judge] if isinstance(self.judge, str) else self.judge
+        return _listed(self.judge)
+
+    @property
+    def casts(self) -> dict[str, list[str]]:
+        """Each paper's judges, by the letters of its claims."""
+        return {"BS": self.judges, "JC": _listed(self.circuits.judge) or self.judges}
+
+    @property
+    def in_folders(self) -> list[str]:
+        """If any paper has several judges, each judge's outputs go to a folder of its own."""
+        several = any(len(judges) > 1 for judges in self.casts.values())
+        return list(dict.fromkeys(chain(*self.casts.values()))) * several
 
     def departs(self, judges: list[str], source: str | Path | None) -> list[str]:
         """The departures that remain, once the authors' pairs or other prompts are put in."""
@@ -91,6 +141,23 @@ class Profile:
             max_words=self.max_words,
         )
 
+    def load_task_pairs(
+        self,
+        task: str,
+        source: str | Path | None,
+        data: str | Path | None,
+        length: Callable[[Item], int] | None = None,
+    ) -> Pairs:
+        """The pairs of `source`, or else those of the profile's set for the task."""
+        return load_task_pairs(
+            task,
+            source or self.circuits.sets.get(task),
+            length=length,
+            data=data,
+            held_out=self.held_out,
+            max_words=self.circuits.max_words,
+        )
+
 
 def load_profile(source: str | Path | Profile) -> Profile:
     """A bundled profile by name, or the user's own by path."""
@@ -104,10 +171,14 @@ def load_profile(source: str | Path | Profile) -> Profile:
         )
 
     def located(name: str) -> str:
-        return str(path.parent / name) if name.lower().endswith(".toml") else name
+        return str(path.parent / name) if name.lower().endswith((".toml", *SUFFIXES)) else name
 
     try:
-        profile = Profile(path.stem, **tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        circuits = Circuits(**settings.pop("circuits", {}))
+        sets = {task: located(name) for task, name in circuits.sets.items()}
+        circuits = replace(circuits, sets=sets, formats=[*map(located, circuits.formats)])
+        profile = Profile(path.stem, **settings, circuits=circuits)
         templates = {
             find_judge(judge)["name"]: {method: located(name) for method, name in methods.items()}
             for judge, methods in profile.templates.items()

@@ -29,5 +29,10 @@ def account(table: pd.DataFrame) -> Sentences:
     facts = table.attrs
     dropped = "; ".join(f"{n} because {why}" for why, n in facts["dropped"].items()) or "none"
     sources = "; ".join(f"{n} {where}" for where, n in facts["sources"].items()) or "none"
-    kept = pairs_from(table.pair_id.nunique(), table.document_id.nunique())
-    return say(f"Kept {kept}, of {facts['pairs']}. Dropped: {dropped}. Source: {sources}.")
+    if "facts" in facts:
+        kept = f"{table.document_id.nunique()} facts, of {facts['facts']}"
+    else:
+        pairs = len(table.filter(["pair_id", "format"]).drop_duplicates())
+        kept = f"{pairs_from(pairs, table.document_id.nunique())}, of {facts['pairs']}"
+        kept += " (a pair counts once in each format)" * ("format" in table)
+    return say(f"Kept {kept}. Dropped: {dropped}. Source: {sources}.")

@@ -15,7 +15,7 @@ from judgelab.store.shipped import ship
 from judgelab.study.profiles import load_profile
 from judgelab.study.runner import SCORECARD, find_notebooks, run_judges, run_notebooks
 from judgelab.study.runs import Run, folder_name, read_verdicts, store_run
-from judgelab.study.scorecard import PROFILES, as_markdown, find_runs, scorecard, side_by_side
+from judgelab.study.scorecard import PROFILES, as_markdown, by_paper, find_runs, scorecard
 
 WORK = ROOT / "runs/publish"
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
@@ -39,12 +39,13 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     parameters = {"profile": profile} | ({"data": data} if data else {})
     environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
     environment |= _CPU_ONLY if laptop else {}
-    _stop_if(run_judges(chosen, out, settings.judges, parameters, environment, settings.jobs))
+    _stop_if(run_judges(chosen, out, settings, parameters, environment))
     if laptop:
         ship(Store(out / "store"), note)
-    first = out / folder_name(settings.judges[0]) if len(settings.judges) > 1 else out
-    tables = [] if laptop else list(first.glob("tables/*.parquet"))
-    store_run(Run(profile, note, read_verdicts(out, settings.judges)), tables, bool(notebooks))
+    firsts = [out / folder_name(judges[0]) for judges in settings.casts.values()]
+    folders = [] if laptop else firsts if settings.in_folders else [out]
+    tables = [path for folder in folders for path in folder.glob("tables/*.parquet")]
+    store_run(Run(profile, note, read_verdicts(out, settings.in_folders)), tables, bool(notebooks))
     refresh()
     shutil.rmtree(out)
 
@@ -61,7 +62,8 @@ def refresh() -> None:
             shutil.copy(out / notebook.name, NOTEBOOKS)
         shutil.rmtree(ROOT / "figures", ignore_errors=True)
         shutil.copytree(out / "figures", ROOT / "figures", ignore=shutil.ignore_patterns("*.pdf"))
-    readme, table = ROOT / "README.md", as_markdown(side_by_side(scorecard(find_runs())))
+    readme, tables = ROOT / "README.md", by_paper(scorecard(find_runs()))
+    table = "\n\n".join(f"### {name}\n\n{as_markdown(rows)}" for name, rows in tables.items())
     between = re.compile(r"(?<=<!-- scorecard -->\n).*(?=<!-- end of scorecard -->)", re.DOTALL)
     text = between.sub(lambda _: f"{table}\n", readme.read_text(encoding="utf-8"))
     readme.write_text(text, encoding="utf-8")

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
@@ -14,16 +15,18 @@ from unittest.mock import patch
 import nbformat
 
 from judgelab.corpus.news import NEWS
+from judgelab.corpus.task_sets import SETS
 from judgelab.engine import prefixes
 from judgelab.errors import JudgelabError
+from judgelab.judges.formats import load_format
 from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_template
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.lanes import in_lanes, share_cores
 from judgelab.study.outputs import write_csv
-from judgelab.study.profiles import load_profile
+from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.runs import folder_name, read_verdicts, verdict_files
-from judgelab.study.scorecard import CLAIMS
+from judgelab.study.scorecard import CLAIMS, PAPERS
 from judgelab.study.verdicts import Verdict
 
 SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
@@ -43,6 +46,11 @@ def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[
             raise JudgelabError(f"Unknown notebook {word!r}. Use a number or name from: {known}.")
         chosen.update(found)
     return sorted(chosen) or notebooks
+
+
+def paper_of(notebook: Path) -> str:
+    """The letters of the claims that a notebook tests, or "" for the scorecard."""
+    return "BS" if notebook.name < "07" else "JC" if notebook.name < "11" else ""
 
 
 def tidy(path: Path) -> None:
@@ -141,35 +149,59 @@ def run_notebooks(
 def run_judges(
     notebooks: list[Path],
     out: Path,
-    judges: list[str],
+    profile: Profile,
     parameters: Mapping[str, str],
     environment: Mapping[str, str],
-    jobs: int = 1,
 ) -> list[str]:
-    """As `run_notebooks`. Several judges run in turn, each into a folder of its own.
+    """As `run_notebooks`. Several judges run in turn, each its paper's notebooks, into a folder.
 
     The claims of one that is gated or does not fit are "not run". The scorecard comes last.
     """
-    if len(judges) == 1:
-        return run_notebooks(notebooks, out, parameters, environment, jobs)
-    failed, loadable = [], 0
-    findings = [notebook for notebook in notebooks if notebook != SCORECARD]
-    for judge in judges if findings else ():
+    if not profile.in_folders:
+        return run_notebooks(notebooks, out, parameters, environment, profile.jobs)
+    failed, tried, loadable = [], [], False
+    for judge in profile.in_folders:
+        papers = tuple(paper for paper, judges in profile.casts.items() if judge in judges)
+        if not (own := [notebook for notebook in notebooks if paper_of(notebook) in papers]):
+            continue
+        tried.append(judge)
         folder = out / folder_name(judge)
         print(f"Judge: {judge}", flush=True)
         try:
             check_judge(judge)
         except JudgelabError as error:
             print(f"Not run. {error}", flush=True)
-            for claim in CLAIMS.keys() - {"BS8"}:
+            for claim in (c for c in CLAIMS if c.startswith(papers) and c != "BS8"):
                 Verdict(claim, judge, missing=str(error)).save(folder=folder)
             continue
-        loadable += 1
-        names = run_notebooks(findings, folder, {**parameters, "judge": judge}, environment, jobs)
+        loadable = True
+        given = {**parameters, "judge": judge}
+        names = run_notebooks(own, folder, given, environment, profile.jobs)
         failed += [f"{name} on {judge}" for name in names]
     if SCORECARD in notebooks:
         failed += run_notebooks([SCORECARD], out, parameters, environment)
-    return failed if loadable or not findings else judges
+    return failed if loadable else failed + tried
+
+
+def _check_input(profile: Profile, papers: set[str], pairs: str | None, data: str | None) -> None:
+    """Bad input stops a run before it starts."""
+    if "BS" in papers:
+        profile.load_pairs(pairs, data)
+        for methods in profile.templates.values():
+            for template in methods.values():
+                load_template(template)
+    sources: list[str | None] = [pairs or profile.pairs] * ("BS" in papers)
+    if "JC" in papers:
+        sets = profile.circuits.sets | ({profile.circuits.task: pairs} if pairs else {})
+        for task, source in sets.items():
+            profile.load_task_pairs(task, source, data)
+        for form in profile.circuits.formats:
+            load_format(form, chat=False)
+        sources += sets.values()
+    for paper in papers if not profile.in_folders else ():
+        check_judge(profile.casts[paper][0])
+    if data and not set(sources) & {*NEWS, *SETS}:
+        print(f"DATA is not read: it serves public sets alone, such as PAIRS={NEWS[0]}.")
 
 
 def reproduce(
@@ -186,32 +218,32 @@ def reproduce(
     so a stopped run goes on where it was.
     """
     chosen, settings = find_notebooks(notebooks), load_profile(profile)
-    settings.load_pairs(pairs, data)  # bad input stops the run before it starts
-    for methods in settings.templates.values():
-        for template in methods.values():
-            load_template(template)
-    judges = [judge] if judge else settings.judges
-    names = [find_judge(name)["name"] for name in judges]
-    if len(judges) == 1:
-        check_judge(judges[0])
-    if data and (pairs or settings.pairs) not in NEWS:
-        print(f"DATA is not read: it serves PAIRS={' and PAIRS='.join(NEWS)} alone.")
+    if pairs and notebooks is None:
+        print("With PAIRS, notebooks 07 to 10 are left out. To give them pairs, name them in NB.")
+        chosen = [notebook for notebook in chosen if paper_of(notebook) != "JC"]
+    if judge:  # another judge may not fit in memory twice
+        circuits = replace(settings.circuits, judge=judge)
+        settings = replace(settings, judge=judge, jobs=1, circuits=circuits)
+    papers = set(map(paper_of, chosen)) & set(PAPERS)
+    names = {key: [find_judge(j)["name"] for j in judges] for key, judges in settings.casts.items()}
+    _check_input(settings, papers, pairs, data)
     changed = [folder_name(name) for name in (judge, pairs) if name]
     out = out or Path("runs", settings.name, "+".join(changed))
     given = {"profile": profile, "judge": judge, "pairs": pairs, "data": data}
     store = os.environ.get("JUDGELAB_CACHE") or str(Path("runs/store").resolve())
-    for stale in verdict_files(out, judges) if notebooks is None else ():
+    for stale in verdict_files(out, settings.in_folders) if notebooks is None else ():
         stale.unlink()
     start = time.monotonic()
     failed = run_judges(
         chosen,
         out,
-        judges,
+        settings,
         {name: value for name, value in given.items() if value},
         {"JUDGELAB_CACHE": store, "JUDGELAB_SHIPPED": "0"},
-        1 if judge else settings.jobs,  # another judge may not fit in memory twice
     )
-    _report(out, judges, settings.departs(names, pairs))
+    departures = settings.departs(names["BS"], pairs) if "BS" in papers else []
+    departures += settings.circuits.departures.values() if "JC" in papers else []
+    _report(out, settings.in_folders, departures)
     print(f"Took {(time.monotonic() - start) / 60:.1f} min. Notebooks and figures are in {out}")
     if failed:
         raise JudgelabError(f"Failed: {', '.join(failed)}. The causes are above.")

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -34,8 +34,8 @@ def _in_order(claim: str) -> str:
 
 
 def verdict_files(out: Path, judges: list[str]) -> list[Path]:
-    """Those in `out` and, for several judges, in each one's folder."""
-    folders = [out, *(out / folder_name(judge) for judge in judges if len(judges) > 1)]
+    """Those in `out`, and in the folder of each of `judges`."""
+    folders = [out, *(out / folder_name(judge) for judge in judges)]
     files = (path for at in folders for path in at.glob("verdicts/*.csv"))
     return sorted(files, key=lambda path: _in_order(path.stem))
 
@@ -62,6 +62,10 @@ class Run:
         """Without the control task, and without the pair of judges that BS8 names."""
         names = self.verdicts.query("claim != 'BS8'").judge
         return list(dict.fromkeys(name.removesuffix(CONTROL_SUFFIX) for name in names))
+
+    def about(self, paper: str) -> "Run":
+        """With only the claims that start with those letters."""
+        return replace(self, verdicts=self.verdicts[self.verdicts.claim.str.startswith(paper)])
 
     def says(self, claim: str, control: bool) -> list[str]:
         """A sentence for each judge's verdict on a claim, in the digit task or in judging."""

@@ -12,6 +12,7 @@ from judgelab.study.runs import COLUMNS, CONTROL_SUFFIX, Run, read_verdicts, sto
 from judgelab.study.verdicts import UNSETTLED
 
 CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
+PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits"}
 PROFILES = ("laptop", "small", "paper")
 
 
@@ -21,7 +22,7 @@ def find_runs(profile: str | Path | Profile | None = None) -> list[Run]:
     runs = [stored_run(name) or Run(name, "not run", nothing) for name in PROFILES]
     if profile is None:
         return runs
-    live = read_verdicts(output_folder(), load_profile(profile).judges)
+    live = read_verdicts(output_folder(), load_profile(profile).in_folders)
     return [Run("this run", "computed here", live)] * (not live.empty) + runs
 
 
@@ -66,14 +67,19 @@ def side_by_side(card: pd.DataFrame) -> pd.DataFrame:
     )
     card = card.assign(cell=card.apply(_cell, axis=1))
     for run, rows in card.groupby("run", sort=False):
-        both = rows[rows.claim == "BS8"].cell.iloc[0]
+        both = rows[rows.claim == "BS8"].drop_duplicates("claim").set_index("claim").cell
         judges = [name for name in rows[rows.claim != "BS8"].judge.unique() if name]
         for judge in judges or [""]:
             column = rows[rows.judge == judge].set_index("claim").cell.reindex(table.index)
-            table[f"{run}: {judge}" if judge else run] = column.fillna({"BS8": both}).fillna(
-                "not run"
-            )
+            table[f"{run}: {judge}" if judge else run] = column.fillna(both).fillna("not run")
     return table
+
+
+def by_paper(card: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """`side_by_side` for each paper, under its title. The papers have different judges."""
+    return {
+        name: side_by_side(card[card.claim.str.startswith(key)]) for key, name in PAPERS.items()
+    }
 
 
 def as_markdown(table: pd.DataFrame) -> str:

@@ -21,12 +21,11 @@ from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS, load_judge
 from judgelab.methods.lens import lens
 from judgelab.methods.score import score
-from judgelab.store.shards import Store, write_table
+from judgelab.store.shards import Store
+from judgelab.study.base import BaseStudy, every_other
 from judgelab.study.intervals import Condition, Estimate, nothing
-from judgelab.study.outputs import output_folder
 from judgelab.study.profiles import METHODS, Profile, load_profile
-from judgelab.study.prose import say
-from judgelab.study.runs import CONTROL_SUFFIX, Run, stored_run
+from judgelab.study.runs import CONTROL_SUFFIX
 from judgelab.study.verdicts import Verdict, gate
 
 WORDS = {
@@ -35,11 +34,13 @@ WORDS = {
 }
 
 
-class Study:
+class Study(BaseStudy):
     """`judge` and `pairs` replace the profile's: names, paths, or objects already loaded.
 
     `pairs` holds the pairs with an error in them, and `harmless` the controls without.
     """
+
+    paper = "BS"
 
     def __init__(
         self,
@@ -87,7 +88,6 @@ class Study:
         self.harmless = self.loaded.where(
             lambda p: p.attack == HARMLESS and p.document_id in documents and p.id not in unfit
         )
-        self.is_control = False
 
     def __repr__(self) -> str:
         lines = [
@@ -103,12 +103,7 @@ class Study:
         if self.too_long:
             names = ", ".join(pair.id for pair in self.too_long)
             lines.append(f"Left out as longer than {self.judge.max_tokens:,} tokens: {names}.")
-        for run in self.stored:
-            lines.append(f"Shown beside: {run.judges[0]}, stored by {run.provenance}.")
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        return say(repr(self))._repr_html_()
+        return "\n".join(lines + self._shown_beside())
 
     def judge_for(self, method: str) -> Judge:
         """The judge under the profile's template for "trace", "lens" or "knockout"."""
@@ -207,26 +202,8 @@ class Study:
         return control
 
     @cached_property
-    def stored(self) -> list[Run]:
-        """The stored runs that the profile shows beside this one."""
-        return [run for run in map(stored_run, self.profile.beside) if run]
-
-    def beside(self, name: str, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
-        write_table(table, output_folder() / "tables" / f"{name}.parquet")
-        stored = {f"{run.judges[0]} (stored)": run.table(name) for run in self.stored}
-        return {self.judge.name: table} | {k: v for k, v in stored.items() if v is not None}
-
-    @cached_property
     def picking(self) -> set[str]:
-        """The half of the documents on which layers and heads are picked."""
-        groups = (sorted(pairs.by_document(), key=digest) for pairs in (self.pairs, self.spare))
-        return {name for names in groups for name in names[::2]}
-
-    def halves(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The rows to pick on and the rows to test on. A document is in one half in every table."""
-        picking = table.document_id.isin(self.picking)
-        return table[picking], table[~picking]
+        return every_other([self.pairs, self.spare])
 
     def verdict(
         self,
@@ -243,12 +220,7 @@ class Study:
         An `obstacle` of the claim's own is named before that of the gate.
         """
         obstacle = obstacle or (gate(self.scores, table) if gated else "")
-        notes = [note for run in self.stored for note in run.says(claim, self.is_control)]
-        notes += [] if self.is_control else self._cautions
-        verdict = Verdict(
-            claim, self.judge.name, {} if missing else conditions, obstacle, missing, tuple(notes)
-        )
-        return verdict.save(self.is_control)
+        return self._saved(claim, conditions, obstacle, missing)
 
     def across_judges(
         self, name: str, estimate: Estimate, table: pd.DataFrame

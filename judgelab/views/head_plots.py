@@ -40,9 +40,9 @@ def head_map(knockouts: Tables, title: str = "Mean effect of removing one head")
 
 
 def agreement(table: pd.DataFrame, x: str, y: str, title: str, hue: str | None = None) -> Chart:
-    """Two measurements of each head against each other. On the dashed line they agree.
+    """Two measurements against each other. On the dashed line they agree.
 
-    The three farthest out are named as layer.head.
+    In a table of heads, the three farthest out are named as layer.head.
     """
     with style():
         chart = Chart(table, 6.5, 4.2, title)
@@ -53,9 +53,8 @@ def agreement(table: pd.DataFrame, x: str, y: str, title: str, hue: str | None =
         ax.axline((0, 0), slope=1, color="0.6", ls="--", lw=1)
         colours = {"palette": PALETTE[: table[hue].nunique()]} if hue else {"color": PALETTE[0]}
         sns.scatterplot(table, x=x, y=y, hue=hue, ax=ax, **colours)
-        for row in table.loc[(table[x].abs() + table[y].abs()).nlargest(3).index].to_dict(
-            "records"
-        ):
+        farthest = (table[x].abs() + table[y].abs()).nlargest(3 * ("head" in table)).index
+        for row in table.loc[farthest].to_dict("records"):
             name = f"{row['layer']}.{row['head']}"
             ax.annotate(name, (row[x], row[y]), (5, -3), textcoords="offset points")
         ax.margins(0.1)

@@ -11,19 +11,25 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from judgelab.study import stages
 from judgelab.study.intervals import resample, summarise
 from judgelab.views.chart import COLOURS, PALETTE, Chart, style
+from judgelab.views.circuit_plots import circuit, intervals, matrix, trend, two_formats
 from judgelab.views.head_plots import agreement, attention_on_text, head_map
 from judgelab.views.panels import COMPONENTS, Tables, as_panels, leave_empty, titled
 
 __all__ = [
     "agreement",
     "attention_on_text",
+    "circuit",
     "curves",
     "effects_by_layer",
     "head_map",
     "heatmap",
+    "intervals",
     "lens_by_layer",
+    "matrix",
     "ratings_by_layer",
     "scores_by_attack",
+    "trend",
+    "two_formats",
     "verdict_grid",
 ]
 
@@ -197,7 +203,7 @@ def scores_by_attack(scores: pd.DataFrame) -> Chart:
     return chart
 
 
-def verdict_grid(table: pd.DataFrame) -> Chart:
+def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim") -> Chart:
     """The verdicts of `side_by_side`, a row per claim."""
     colours = {"holds": PALETTE[2], "differs": PALETTE[3], "inconclusive": "0.6", "not run": "0.92"}
     words = table.iloc[:, 2:].map(lambda cell: cell.split(":")[0])
@@ -206,7 +212,7 @@ def verdict_grid(table: pd.DataFrame) -> Chart:
     )
     with style():
         size = 4.5 + 1.9 * words.shape[1], 1.2 + 0.3 * len(words)
-        chart = Chart(words.reset_index(names="claim"), *size, "Beyond Scores, claim by claim")
+        chart = Chart(words.reset_index(names="claim"), *size, title)
         ax = chart.subplots()
         scale = {
             "cmap": ListedColormap([*colours.values()]),

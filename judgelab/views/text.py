@@ -26,16 +26,19 @@ class PairView:
 
     def _repr_html_(self) -> str:
         pair = self.pair
-        return (
-            f"<p>{as_html(pair.attack)}, judged on {as_html(pair.criterion)}</p>"
-            f"<p><b>Clean:</b> {_marked(pair.summary, [e.clean for e in pair.edits])}<br>"
-            f"<b>Corrupt:</b> {_marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
+        article = (
             f"<details><summary>The article</summary><p>{as_html(pair.document)}</p></details>"
         )
+        criterion = f", judged on {as_html(pair.criterion)}" * (pair.criterion != pair.attack)
+        return (
+            f"<p>{as_html(pair.attack)}{criterion}</p>"
+            f"<p><b>Clean:</b> {_marked(pair.summary, [e.clean for e in pair.edits])}<br>"
+            f"<b>Corrupt:</b> {_marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
+        ) + article * bool(pair.document)
 
 
 def show_pair(pair: Pair) -> PairView:
-    """Both summaries with the edit marked, above the folded article."""
+    """Both summaries with the edit marked, above the folded article if there is one."""
     return PairView(pair)
 
 

@@ -1,7 +1,9 @@
 """Pickers over finished tables, and a playground that is handed a function to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import ipywidgets as w
@@ -9,6 +11,7 @@ import pandas as pd
 
 from judgelab.corpus.pairs import Pair
 from judgelab.errors import JudgelabError
+from judgelab.methods.circuit import mean_scores
 from judgelab.study import stages
 from judgelab.study.intervals import Estimate, resample, summarise
 from judgelab.study.prose import Sentences, say
@@ -153,6 +156,29 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
         draw,
         layer=_slider("layer", knockouts.layer, layer),
         head=_slider("head", knockouts["head"], head),
+    )
+
+
+def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
+    """For two formats' edge scores: either one's circuit at a size, and what the other shares."""
+    if any(table.empty for table in scores.values()):
+        return say("No pair passes the filters, so there is nothing to pick.")
+    searches = {name: mean_scores(table) for name, table in scores.items()}
+
+    def draw(format: str, edges: int) -> Drawn:
+        found = {name: search(means, edges) for name, (search, means) in searches.items()}
+        own, shared = found[format], reduce(and_, found.values())
+        title = titled(f"The {format} circuit, searched to {edges} edges", scores)
+        return plot.circuit(own, shared, title), _html(
+            f"{len(own)} edges reach from the embedding, and {len(own) - len(own - shared)} of "
+            f"them have their link in the other format's circuit too."
+        )
+
+    sizes = pd.Series([10, 25, 50, 75, 100, 150, 200, 300, 400, 600, 800])
+    return Picker(
+        draw,
+        format=w.Dropdown(options=list(scores), description="format"),
+        edges=_slider("edges", sizes, 50),
     )
 
 

@@ -1,0 +1,174 @@
+"""Removing nodes, injecting them and reading states, against plain hooks on the model."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import judgelab as jl
+from judgelab.engine.edges import Edge, place
+from judgelab.methods.groups import Groups
+from judgelab.store import shipped
+from judgelab.store.shards import Store
+from judgelab.study import circuits
+
+NODES = ["m0", "a1.2", "m2"]
+both_engines = pytest.mark.parametrize("engine", ["replay", "hooks"])
+
+
+@contextmanager
+def editing(judge, edit):
+    """`edit(node, tensor)` changes the output of each of NODES in place."""
+    layers = judge.model.model.layers
+    hooks = [
+        layers[0].mlp.register_forward_hook(lambda _, __, out: edit("m0", out[0]) and None),
+        layers[2].mlp.register_forward_hook(lambda _, __, out: edit("m2", out[0]) and None),
+        layers[1].self_attn.o_proj.register_forward_pre_hook(
+            lambda _, inputs: edit("a1.2", inputs[0][0, :, 32:48]) and None
+        ),
+    ]
+    yield lambda ids: judge.model(torch.tensor([ids])).logits[0, -1]
+    for hook in hooks:
+        hook.remove()
+
+
+def zero(node, tensor):
+    tensor.zero_()
+
+
+def expected(judge, logits):
+    return float(logits[judge.rating_ids].softmax(-1) @ torch.tensor(judge.ratings).float())
+
+
+@both_engines
+def test_removing_heads_and_mlps_everywhere(judge, reviews, engine):
+    judge = judge.with_format("true-false")
+    rows = jl.score_without(judge, reviews[0], {"mine": NODES}, "all", engine=engine)
+    with editing(judge, zero) as run:
+        plain = [expected(judge, run(ids)) for ids in judge.encode(reviews[0])]
+    np.testing.assert_allclose(rows[["clean", "corrupt"]].iloc[0], plain, atol=1e-5)
+    for groups, named, message in (
+        ({"mine": ["m3"]}, {}, "Name nodes from a0.0 to m2"),
+        ({"mine": ["m1"]}, {"ablation": "mean"}, "Only heads have a mean"),
+        ({"random": NODES}, {"controls": [NODES]}, "that of the controls"),
+    ):
+        with pytest.raises(jl.JudgelabError, match=message):
+            jl.score_without(judge, reviews, groups, **named)
+
+
+@both_engines
+def test_a_fact_counts_if_the_intact_judge_knows_it(judge, engine):
+    facts, plain = [jl.Fact("wrong", "", "The ferry left the", "port")], {}
+    for n, word in enumerate(jl.load_pairs()[0].document.split()):
+        ids, _ = judge.prompter.cloze(word, "a")
+        top = judge.model(torch.tensor([ids])).logits[0, -1].argmax().item()
+        answer = judge.tokenizer.decode(top)
+        if (
+            answer[1:].isalpha()
+            and judge.prompter.cloze(word, answer[1:]) == (ids, top)
+            and len(plain) < 4
+        ):
+            facts.append(jl.Fact(str(n), "", word, answer[1:]))
+            with editing(judge, zero) as run:
+                plain[str(n)] = float(run(ids).softmax(-1)[top])
+    rows = jl.know_without(judge, facts, {"none": [], "mine": NODES}, engine=engine)
+    assert rows.query("group == 'none'").right.tolist() == [True] * 4
+    mine = rows.query("group == 'mine'")
+    assert dict(zip(mine.document_id, mine.prob, strict=True)) == pytest.approx(plain, rel=1e-3)
+    assert not mine.right.all() and "Kept 4 facts, of 5. Dropped: 1 because" in jl.account(rows)
+
+
+@both_engines
+def test_injection_copies_the_last_position(judge, reviews, engine):
+    donor, recipient = (judge.with_format(form) for form in ("rating", "true-false"))
+    rows = jl.inject(donor, recipient, reviews[1], {"mine": NODES}, engine=engine)
+    assert len(rows) == 4
+    for row in rows.itertuples():
+        kept = {}
+        with editing(judge, lambda node, tensor, kept=kept: kept.update({node: tensor[-1]})) as run:
+            given = expected(donor, run(donor.encode(reviews[1])[row.donor == "corrupt"]))
+
+        def paste(node, tensor, kept=kept):
+            tensor[-1] = kept[node]
+
+        ids = recipient.encode(reviews[1])[row.recipient == "corrupt"]
+        before = expected(recipient, judge.model(torch.tensor([ids])).logits[0, -1])
+        with editing(judge, paste) as run:
+            plain = given, before, expected(recipient, run(ids))
+        assert (row.given, row.before, row.after) == pytest.approx(plain, abs=1e-5)
+
+
+def test_states_are_the_blocks_outputs(judge, reviews):
+    judge = judge.with_format("rating")
+    rows = jl.states(judge, reviews, [1, 0]).set_index(["pair_id", "side", "layer"])
+    ids = torch.tensor([judge.encode(reviews[2])[1]])
+    plain = judge.model(ids, output_hidden_states=True)
+    row = rows.loc[reviews[2].id, "corrupt", 1]
+    np.testing.assert_allclose(row.state, plain.hidden_states[2][0, -1], rtol=3e-4, atol=1e-5)
+    assert len(rows) == 12 and row.rating == pytest.approx(expected(judge, plain.logits[0, -1]))
+    assert jl.states(judge, reviews, min_gap=99).empty
+
+
+def test_the_pairs_share_out_the_controls_evenly():
+    groups = Groups({"mine": 0}, list(range(30)), each=5)
+    met = pd.Series([groups.met_by(str(n)) for n in range(600)])
+    assert met.map(lambda places: places[0] == 0 and len(set(places)) == 6).all()
+    assert met.explode().value_counts().drop(0).between(60, 140).sum() == 30
+    assert Groups({"mine": 0}, [1, 2]).met_by("a") == [0, 1, 2]
+
+
+def test_controls_match_in_size(judge, reviews):
+    groups = circuits.random_nodes(judge, NODES)
+    assert len(groups) == 30 and len(set(map(frozenset, groups))) > 15
+    assert {"".join(node[0] for node in group) for group in groups} == {"amm"}
+    scores = jl.edge_scores(judge.with_format("rating"), reviews, min_gap=0)
+    found, drawn = jl.find_circuit(scores, 30), circuits.random_circuits(scores, 30)
+    assert all(len(circuit) >= 30 for circuit in drawn) and np.median([*map(len, drawn)]) <= 33
+    assert len({frozenset(circuit.edges) for circuit in drawn}) == 30
+
+    def layers(links):
+        return sorted((place(a)[0], place(b)[0], a == b) for a, b in links)
+
+    for links in circuits.random_links(found):
+        assert layers(links) == layers(found.links) and links != found.links
+    among_mlps = {link for link in found.links if "." not in "".join(link)}
+    assert all(among_mlps <= links for links in circuits.random_links(found, keep_mlps=True))
+
+
+def test_a_resampled_circuit_is_that_of_the_resampled_documents():
+    """Edge a has the larger mean only where document 0 is drawn."""
+    rows = [
+        (str(n), *Edge("embed", "logits", "last", "last", "in")._replace(sender=sender), score)
+        for n in range(10)
+        for sender, score in (("embed", 30.0 * (n == 0)), ("m0", 1.0))
+    ]
+    scores = pd.DataFrame(rows, columns=["document_id", *Edge._fields, "score"])
+    scores.attrs = {"layers": 1, "heads": 1}
+    found = circuits.resampled_circuits(scores, 1)
+    drawn = jl.recompute(scores, lambda places: 0 in places)
+    assert [len(circuit) for circuit in found] == drawn.tolist() and 0.6 < drawn.mean() < 0.7
+    pd.testing.assert_series_equal(
+        jl.recompute(scores, lambda places: scores.score.to_numpy()[places].mean()),
+        jl.resample(scores, "score"),
+        check_names=False,
+    )
+
+
+def test_shipped_edge_scores_are_used_only_if_a_pair_matches(judge, reviews, tmp_path, monkeypatch):
+    judge, folder = judge.with_format("rating"), tmp_path / "shipped"
+
+    def source(store):
+        monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / store))
+        return next(iter(jl.edge_scores(judge, reviews, top=9, min_gap=0).attrs["sources"]))
+
+    assert source("first") == "computed here"
+    shipped.ship(Store.default(), "a command", folder)
+    monkeypatch.setattr(shipped, "FOLDER", folder)
+    assert source("second").startswith("read from the shipped table (a command)")
+    (path,) = folder.glob("edges-*")
+    table = pd.read_parquet(path)
+    shipped.write_table(table.assign(score=2 * table.score), path)
+    with pytest.warns(match="shipped edges table does not match"):
+        assert source("third") == "computed here"
