@@ -91,6 +91,7 @@ def test_jc3(rules, study):
     assert jc3(study, removed(0.5, 1), known(200, 0, 0)).outcome == "differs"
     assert jc3(study, removed(0.8, 0), known(200, 1, 1)).outcome == "differs"
     assert jc3(study, removed(0.5, 1), known(200, 0.5, 1)).outcome == "inconclusive"
+    assert jc3(study, removed(0, 1), known(200, 1, 1), "no nodes").reason == "no nodes"
     assert "knows 199 facts" in jc3(study, removed(0, 1), known(199, 1, 1)).reason
 
 
@@ -111,6 +112,8 @@ def test_jc5(rules, study, outcome):
     assert rules["jc5"](study, rows, SCORES).outcome == outcome
     low = SCORES.assign(clean=SCORES.clean.clip(upper=4))
     assert "0 pairs from 0 documents" in rules["jc5"](study, rows, low).reason
+    study.gated = SCORES, SCORES[:0]
+    assert rules["jc5"](study, rows, SCORES).outcome == "inconclusive"
     assert rules["flips"](study, rows.assign(given=4.0)).empty
 
 
@@ -150,7 +153,7 @@ def test_the_gate_must_pass_in_both_formats(rules, study):
 def test_sharing_gets_no_verdict_on_a_task_trained_in_both_formats(judge):
     met = {"x": jl.Estimate(pd.Series(1.0, DRAWS)).above(0)}
     for task, outcome in (("sentiment", "holds"), ("entailment", "inconclusive")):
-        study = jl.TaskStudy("laptop", replace(judge, name="pocket-multi"), task=task)
+        study = jl.TaskStudy("laptop", replace(judge, name="base+pocket-multi"), task=task)
         study.gated = SCORES, SCORES
         found = [study.verdict(claim, met).outcome for claim in ("JC1", "JC2", "JC5", "JC6", "JC7")]
         assert found == ["holds", *[outcome] * 4]

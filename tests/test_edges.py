@@ -320,9 +320,10 @@ def test_a_judge_with_no_graph_is_refused(make_judge, rater, reviews):
         jl.faithfulness(rater, reviews, circuit([]))
 
 
-def test_half_precision_gives_nearly_the_same_scores(rater, reviews):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_gives_nearly_the_same_scores(rater, reviews, dtype):
     full = jl.edge_scores(rater, reviews[1], top=40, min_gap=0)
-    rater.model.bfloat16()
+    rater.model.to(dtype)
     half = jl.edge_scores(rater, reviews[1], top=400, min_gap=0)
     both = full.merge(half, on=list(Edge._fields))
     assert len(both) == 40 and both.score_x.corr(both.score_y) > 0.98

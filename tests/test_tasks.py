@@ -92,6 +92,7 @@ def test_rows_that_give_no_pair_are_counted_and_wrong_ones_named(tmp_path):
     for text, message in (
         ("good,bad,good_label\na,b,high", "Row 1 of mine.csv needs labels from 1 to 5"),
         ("good,bad,good_label,bad_label\na,b,2,4", "the good one higher"),
+        ("context,good,bad\na,b,c", "sentiment takes none"),
         ("good,worse\na,b", "both a 'good' and a 'bad' column"),
         (f"good,bad\n{'a' * 10_001},b", "over 10,000 characters"),
     ):
@@ -147,6 +148,19 @@ def test_a_public_set_is_read_whole_and_split_by_document(shared, name, count, f
     assert first in (None, labelled(source.rows(name, shared)[0])[0][2])
 
 
+def test_rows_that_share_a_text_are_one_document(tmp_path):
+    (path := tmp_path / "mine.csv").write_text("good,bad\na,b\nc,d\ne,f\nb,d\n")
+    groups = jl.load_task_pairs("sentiment", path).by_document().values()
+    assert list(map(len, groups)) == [3, 1]
+
+
+def test_a_task_that_is_only_shown_goes_without_a_set_that_is_not_on_the_hub():
+    plan = replace(jl.TaskStudy("smoke").plan, sets={"preference": "llmbar"})
+    assert "needs DATA=" in repr(plan.load("preference", None, None, True))
+    with pytest.raises(jl.JudgelabError, match="DATA="):
+        replace(plan, task="preference").load("preference", None, None, True)
+
+
 def test_a_set_comes_from_the_hub_without_a_folder(monkeypatch):
     rows = [
         {"prompt": f"Say {n}.", "chosen": "Here it is.", "rejected": "No I won't."}
@@ -165,6 +179,8 @@ def test_facts_are_read_from_a_file(shared, judge):
     assert (fact.topic, fact.answer) == ("P30", "Antarctica")
     ids, _ = judge.prompter.cloze("It says <s> on the", "door")
     assert ids.count(judge.tokenizer.bos_token_id) == 1
+    ids, answer = judge.prompter.cloze("The war ended in", "1945")
+    assert [judge.tokenizer.decode(token) for token in (ids[-1], answer)] == [" ", "1"]
 
 
 def test_nothing_that_is_evaluated_is_trained_on(shared):

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from judgelab.corpus.pairs import Pairs
 from judgelab.corpus.records import Layout, read_texts
 from judgelab.corpus.task_sets import SETS, load_items
-from judgelab.corpus.tasks import Item, TaskPair, match, task_named
+from judgelab.corpus.tasks import TASKS, Item, TaskPair, match, task_named
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
@@ -54,10 +57,15 @@ def load_task_pairs(
         return Pairs(pairs, long + Counter(pairs.skipped))
 
     path = Path(source or DATA / f"corpus/tasks/{task}.jsonl").expanduser()
-    found, skipped = [], Counter[str]()
+    found, skipped, texts = [], Counter[str](), DisjointSet()
     for number, row in enumerate(read_texts(path, LAYOUT), 1):
         labels = _labels(row, f"Row {number} of {path.name}")
         good, bad = (Item(task, row["context"], row[side], labels[side]) for side in labels)
+        if good.context and "context" not in TASKS[task]:
+            raise JudgelabError(
+                f"{path.name} has a context, and {task} takes none. Name the file's own task, in "
+                "a notebook's first cell or under [circuits] in a profile."
+            )
         if not (good.text and bad.text):
             skipped["a text is missing"] += 1
         elif good.text == bad.text:
@@ -67,8 +75,14 @@ def load_task_pairs(
         elif length and length(good) != length(bad):
             skipped["the texts differ in length"] += 1
         else:
-            found.append(TaskPair.of(good, bad, f"{task}/{number}"))
-    return Pairs(found, skipped)
+            found.append((TaskPair.of(good, bad, f"{task}/{number}"), good.document))
+            texts.add(good.document)
+            texts.add(bad.document)
+            texts.merge(good.document, bad.document)
+    # Rows that share a text are one document, so that no split can part them.
+    first: dict[str, str] = {}
+    named = (replace(p, document_id=first.setdefault(texts[d], p.document_id)) for p, d in found)
+    return Pairs(named, skipped)
 
 
 def _labels(row: dict[str, str], where: str) -> dict[str, float]:

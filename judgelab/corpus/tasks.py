@@ -35,7 +35,7 @@ class Item:
     def content(self) -> str:
         """What goes into the prompt."""
         heads = TASKS[self.task]
-        context = f"{heads.get('context', 'Context')}: {self.context}\n" * bool(self.context)
+        context = f"{heads['context']}: {self.context}\n" if self.context else ""
         return f"{context}{heads['text']}: {self.text}"
 
     @property

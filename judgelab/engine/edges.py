@@ -124,7 +124,8 @@ class Numbering:
             return Edge(self.nodes[index[0]], LOGITS, "last", "last", "in")
         if part == 1:
             kind, head, source, target = index
-            return Edge(*[node_at(layer, head)] * 2, SPANS[source], SPANS[target + 1], ACROSS[kind])
+            name = node_at(layer, head)
+            return Edge(name, name, SPANS[source], SPANS[target + 1], ACROSS[kind])
         span, sender = SPANS[index[0] + 1], self.nodes[index[1]]
         if part == 0:
             return Edge(sender, node_at(layer, index[3]), span, span, INPUTS[index[2]])

@@ -85,12 +85,12 @@ class Graph:
         return self.blocks.logits(top, self.answers).cpu().double()
 
     def pattern(self, layer: int, q: Tensor, k: Tensor, sight: Sight) -> Tensor:
-        return self.softmax(layer, q @ k.mT, sight)
+        """In float32 or wider, since the products of Qwen2 overflow float16."""
+        return self.softmax(layer, widened(q) @ widened(k).mT, sight).to(q.dtype)
 
     def softmax(self, layer: int, products: Tensor, sight: Sight) -> Tensor:
-        scores = widened(products) * self.blocks.scale(layer)
         seen = sight.mask(self.blocks.window(layer))
-        return scores.masked_fill(~seen, -torch.inf).softmax(-1).to(products.dtype)
+        return (products * self.blocks.scale(layer)).masked_fill(~seen, -torch.inf).softmax(-1)
 
     def own_heads(self, run: Run, layer: int, streams: Tensor, heads: Tensor) -> list[Tensor]:
         """q, k and v as in `Layer`, for `heads` that each read a stream of their own."""

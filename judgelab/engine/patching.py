@@ -40,7 +40,7 @@ def edge_patch(graph: Graph, run: Run, edge: Edge) -> Variant:
             qkv = [part[:1, heads] for part in (block.q, block.k, block.v)]
             kind = INPUTS.index(edge.kind)
             qkv[kind] = graph.own_heads(run, n, streams, heads)[kind]
-            change = (graph.pattern(n, *qkv[:2], run.sight) @ qkv[2])[0, 0] - block.z[0, head]
+            change = (graph.pattern(n, qkv[0], qkv[1], run.sight) @ qkv[2])[0, 0] - block.z[0, head]
         elif edge.receiver != LOGITS:  # what the logits read can be added to the top MLP's output
             change = graph.blocks.mlp(n, (block.mlp_in[0] + change).to(dtype)) - block.mlp_out[0]
     first = SPANS.index(edge.target)
@@ -59,8 +59,10 @@ def _fetched(graph: Graph, run: Run, edge: Edge, patched: Tensor) -> Tensor:
     q, k, v, a = (part[:, head] for part in (block.q, block.k, block.v, block.pattern))
     if edge.kind == "value":
         return block.z[0, head] + (a[0] * patched) @ (v[1] - v[0])
+    q, k = widened(q), widened(k)
     other = q[1] @ k[0].T if edge.kind == "query" else q[0] @ k[1].T
-    return graph.softmax(int(layer), other.where(patched, q[0] @ k[0].T), run.sight) @ v[0]
+    pattern = graph.softmax(int(layer), other.where(patched, q[0] @ k[0].T), run.sight)
+    return pattern.to(v.dtype) @ v[0]
 
 
 @torch.no_grad()

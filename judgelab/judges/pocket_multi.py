@@ -65,7 +65,7 @@ def teacher(judge: Judge, drills: Drills) -> Teacher:
             question, stranger = rng.sample(drills.questions, 2)
             targets += grade_targets(question, stranger, rng)
         packed = Pack(ids + answer[:-1] for ids, answer, _ in targets)
-        answers, text = [], {}
+        answers, text = [], dict[int, tuple[int, int]]()
         for (ids, answer, weight), path in zip(targets, packed.paths, strict=True):
             answers += [(path[len(ids) - 1 + n], token, weight) for n, token in enumerate(answer)]
             text |= dict(zip(path[1:], zip(path, ids[1:], strict=False), strict=False))

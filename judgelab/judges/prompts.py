@@ -84,8 +84,9 @@ class Prompter:
             self._encode(text, split_special_tokens=True).input_ids
             for text in (prompt, f"{prompt} {answer}")
         )
-        shared, bos = commonprefix([before, ids]), self.tokenizer.bos_token_id
-        return [bos] * (bos is not None) + shared, ids[len(shared)]
+        shared, bos = len(commonprefix([before, ids])), self.tokenizer.bos_token_id
+        shared += not self.tokenizer.decode(ids[shared]).strip()  # the space before a digit
+        return [bos] * (bos is not None) + ids[:shared], ids[shared]
 
     @cached_property
     def _special(self) -> set[int]:

@@ -248,7 +248,7 @@ def faithfulness(
     the circuit's top rating is the model's. Each pair also meets `each` of the `controls`, or all
     of them, under the name "random".
     """
-    named = {"circuit": circuits} if isinstance(circuits, Circuit) else circuits
+    named: Mapping = {"circuit": circuits} if isinstance(circuits, Circuit) else circuits
     follower, groups = Follower(judge), Groups(named, list(controls), each)
     for circuit in groups.members:
         circuit.check(judge.layers, judge.heads)

@@ -14,7 +14,7 @@ from judgelab.methods.groups import Groups
 from judgelab.methods.metrics import Contrast
 from judgelab.methods.sweep import LABELS, SIDES, Method, Runner, sweep
 
-_COLUMNS = ["group", "donor", "recipient", "given", "after"]
+_COLUMNS = ["group", "donor", "recipient", "given", "after", "mass"]
 
 
 def inject(
@@ -33,7 +33,8 @@ def inject(
 
     The two judges are one model in two formats. One row per pair, group, `donor` side and
     `recipient` side, with the donor's expected rating (`given`), and the recipient's `before` and
-    `after`. `controls` and `each` are as in `faithfulness`.
+    `after`. `rating_mass` is the probability left on its ratings afterwards. `controls` and `each`
+    are as in `faithfulness`.
     """
     if donor.model is not recipient.model:
         raise JudgelabError("Inject between two formats of one judge, made by judge.with_format.")
@@ -61,11 +62,13 @@ def inject(
         for ids in recipient.encode(pair):
             logits = runner.engine.read(ids, len(ids) - 1).logits
             variants = [copied(*case, len(ids) - 1) for case in cases]
-            runs.append((logits, runner.engine.shifts(ids, variants)))
+            runs.append((logits, logits.cpu() + runner.engine.shifts(ids, variants, True)))
         contrast, rows = Contrast(recipient, runs[0][0], runs[1][0]), []
-        for side, before in enumerate((contrast.clean, contrast.corrupt)):
-            after = contrast.measure("expected", before + runs[side][1]).tolist()
-            rows += [(n, by, side, given[by], x) for (n, by), x in zip(cases, after, strict=True)]
+        for side, (_, logits) in enumerate(runs):
+            after = contrast.measure("expected", logits[:, recipient.rating_ids].double())
+            mass = logits.softmax(-1)[:, recipient.rating_ids].sum(-1)
+            for (n, by), *values in zip(cases, after.tolist(), mass.tolist(), strict=True):
+                rows.append((n, by, side, given[by], *values))
         return pd.DataFrame(rows, columns=_COLUMNS).assign(**contrast.baseline())
 
     settings = {"version": 1, "groups": lists, "donor": repr(donor.template), **named.settings}
@@ -78,4 +81,5 @@ def inject(
         given=rows.given,
         before=rows.clean_expected.where(rows.recipient == 0, rows.corrupt_expected),
         after=rows.after,
+        rating_mass=rows.mass,
     )

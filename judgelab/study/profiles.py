@@ -10,6 +10,7 @@ from judgelab.corpus.load import are_authors_files, load_pairs
 from judgelab.corpus.pairs import Pairs
 from judgelab.corpus.records import SUFFIXES
 from judgelab.corpus.task_pairs import load_task_pairs
+from judgelab.corpus.task_sets import SETS
 from judgelab.corpus.tasks import Item, task_named
 from judgelab.errors import JudgelabError
 from judgelab.judges.load import find_judge
@@ -55,6 +56,26 @@ class Circuits:
         named = isinstance(self.formats, list | tuple) and len(self.formats) == 2
         if not named or len({Path(form).stem for form in self.formats}) != 2:
             raise ValueError("formats must be a list of two, with different names")
+
+    def sources(self, pairs: str | Path | None) -> dict[str, str]:
+        """Each task's set or file. `pairs` replaces that of the task that the verdicts rest on."""
+        return self.sets | ({self.task: str(pairs)} if pairs else {})
+
+    def load(
+        self,
+        task: str,
+        pairs: str | Path | None,
+        data: str | Path | None,
+        held_out: bool,
+        length: Callable[[Item], int] | None = None,
+    ) -> Pairs:
+        """A task that is only shown goes without a set that is not on the hub."""
+        source = self.sources(pairs).get(task)
+        if source in SETS and not (SETS[source][1].hub or data or task == self.task):
+            return Pairs([], {"the set is not on the hub, and needs DATA=": 1})
+        return load_task_pairs(
+            task, source, length=length, data=data, held_out=held_out, max_words=self.max_words
+        )
 
 
 @dataclass(frozen=True)
@@ -139,23 +160,6 @@ class Profile:
             data=data,
             held_out=self.held_out,
             max_words=self.max_words,
-        )
-
-    def load_task_pairs(
-        self,
-        task: str,
-        source: str | Path | None,
-        data: str | Path | None,
-        length: Callable[[Item], int] | None = None,
-    ) -> Pairs:
-        """The pairs of `source`, or else those of the profile's set for the task."""
-        return load_task_pairs(
-            task,
-            source or self.circuits.sets.get(task),
-            length=length,
-            data=data,
-            held_out=self.held_out,
-            max_words=self.circuits.max_words,
         )
 
 

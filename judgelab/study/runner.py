@@ -192,11 +192,11 @@ def _check_input(profile: Profile, papers: set[str], pairs: str | None, data: st
                 load_template(template)
     sources: list[str | None] = [pairs or profile.pairs] * ("BS" in papers)
     if "JC" in papers:
-        sets = profile.circuits.sets | ({profile.circuits.task: pairs} if pairs else {})
-        for task, source in sets.items():
-            profile.load_task_pairs(task, source, data)
+        sets = profile.circuits.sources(pairs)
+        for task in sets:
+            profile.circuits.load(task, pairs, data, profile.held_out)
         for form in profile.circuits.formats:
-            load_format(form, chat=False)
+            load_format(form, chat=True)
         sources += sets.values()
     for paper in papers if not profile.in_folders else ():
         check_judge(profile.casts[paper][0])

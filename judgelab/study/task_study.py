@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -70,11 +71,9 @@ class TaskStudy(BaseStudy):
             judge = load_judge(judge or self.profile.casts["JC"][0])
         self.judges = {Path(form).stem: judge.with_format(form) for form in self.plan.formats}
         self.formats, self.judge = list(self.judges), next(iter(self.judges.values()))
-        self.sources = self.plan.sets | ({self.task: str(pairs)} if pairs else {})
+        self.sources = self.plan.sources(pairs)
         self.loaded = {
-            name: self.profile.load_task_pairs(
-                name, self.sources.get(name), data, self.judge.length
-            )
+            name: self.plan.load(name, pairs, data, self.profile.held_out, self.judge.length)
             for name in sorted(TASKS, key=self.task.__ne__)
         }
         if not self.loaded[self.task]:
@@ -86,7 +85,7 @@ class TaskStudy(BaseStudy):
         }
         departures = "; ".join(self.plan.departures.values())
         self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
-        self._untrained = PRESETS.get(self.judge.name, {}).get("untrained")
+        self._untrained = PRESETS.get(self.judge.name.split("+")[-1], {}).get("untrained")
         if self._untrained and self.plan.sets and not self.profile.held_out:
             self._cautions.append(f"{self.judge.name} was trained on these items.")
         self.missing = graph.obstacle(self.judge)
@@ -158,8 +157,9 @@ class TaskStudy(BaseStudy):
         """`jl.edge_scores` on one half of a task."""
         if (key := (task, form, half)) not in self._edges:
             pairs = self.traceable(self.half(half, task))
-            named = {"top": self.plan.edges, "min_gap": self.min_gap}
-            self._edges[key] = edge_scores(self.judges[form], pairs, **named)
+            self._edges[key] = edge_scores(
+                self.judges[form], pairs, top=self.plan.edges, min_gap=self.min_gap
+            )
         return self._edges[key]
 
     def evaluator(self, size: int = SIZE) -> Circuit:
@@ -193,14 +193,12 @@ class TaskStudy(BaseStudy):
     ) -> Verdict:
         """Judge a claim, and save the verdict with the run. The gate must pass in both formats.
 
-        It counts the pairs of `table`, by default those that pass the filters.
+        It counts the pairs that pass the filters, and those of any `table` too.
         """
         scores, passed = self.gated
         if claim in ON_SHARING and all(self.is_trained(self.task, f) for f in self.formats):
             obstacle = f"{self.judge.name} was trained on {self.task} in both formats"
-        for form in self.formats:
-            rows = passed if table is None else table
-            obstacle = obstacle or gate(
-                scores[scores.format == form], rows, f"as {form}, the judge"
-            )
+        for form, rows in product(self.formats, [passed] if table is None else [passed, table]):
+            who = f"as {form}, the judge"
+            obstacle = obstacle or gate(scores[scores.format == form], rows, who)
         return self._saved(claim, conditions, obstacle, missing)

@@ -179,9 +179,11 @@ def circuit(found: Circuit, shared: Circuit | None = None, title: str = "A circu
             ax.add_collection(lines)
         spots = {end for e in found.edges for end in ((e.sender, e.source), (e.receiver, e.target))}
         for letter, name, marker in (("a", "attention", "o"), ("m", "MLP", "s")):
-            points = np.array([at(*spot) for spot in sorted(spots) if spot[0][0] == letter])
-            label = {"label": "head" if letter == "a" else name, "zorder": 3}
-            ax.scatter(*points.reshape(-1, 2).T, 22, [COLOURS[name]], marker=marker, **label)
+            x, y = np.reshape(
+                [at(*spot) for spot in sorted(spots) if spot[0][0] == letter], (-1, 2)
+            ).T
+            label = "head" if letter == "a" else name
+            ax.scatter(x, y, s=22, color=COLOURS[name], marker=marker, label=label, zorder=3)
         for node, span in sorted(spot for spot in spots if spot[0] in (EMBED, LOGITS)):
             box = {"boxstyle": "round", "fc": "white", "ec": "0.3"}
             ax.text(*at(node, span), node, ha="center", va="center", bbox=box, zorder=4)
