@@ -66,6 +66,7 @@ def test_jc2(rules, study):
     assert outcome([circuit(*middle, late)], circuit(*middle, other)) == "holds"
     assert outcome([circuit(*early, late)], circuit(*early, other)) == "differs"
     assert outcome([circuit(*middle, early[0])], circuit(*middle, early[1])) == "differs"
+    assert outcome([circuit(*middle, late), circuit()], circuit(*middle)) == "inconclusive"
     unsteady = [circuit(*middle, late), circuit(*middle, *early)]
     assert outcome(unsteady, circuit(*middle, other)) == "inconclusive"
 

@@ -148,7 +148,9 @@ def test_a_resampled_circuit_is_that_of_the_resampled_documents():
     scores.attrs = {"layers": 1, "heads": 1}
     found = circuits.resampled_circuits(scores, 1)
     drawn = jl.recompute(scores, lambda places: 0 in places)
-    assert [len(circuit) for circuit in found] == drawn.tolist() and 0.6 < drawn.mean() < 0.7
+    assert [
+        len(circuit.pruned()) for circuit in found
+    ] == drawn.tolist() and 0.6 < drawn.mean() < 0.7
     pd.testing.assert_series_equal(
         jl.recompute(scores, lambda places: scores.score.to_numpy()[places].mean()),
         jl.resample(scores, "score"),

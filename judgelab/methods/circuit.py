@@ -59,6 +59,11 @@ class Circuit:
         """(layer + 1) / layers: 0 for the embedding."""
         return min(1, (place(node)[0] + 1) / self.layers)
 
+    def pruned(self) -> Circuit:
+        """Without the edges that no path from the embedding reaches."""
+        kept = set(reached(self.edges))
+        return replace(self, edges={e: score for e, score in self.edges.items() if e in kept})
+
     def check(self, layers: int, heads: int) -> None:
         if (self.layers, self.heads) != (layers, heads):
             raise JudgelabError(
@@ -120,8 +125,7 @@ class Search:
     def __call__(self, scores: Sequence[float], size: int) -> Circuit:
         """From the logits, add `size` times the strongest edge into a node that is in already.
 
-        An edge's kinds count as one, with the strongest score. Then drop what no embedding
-        reaches, so the circuit may have fewer edges.
+        An edge's kinds count as one, with the strongest score. Nothing is pruned.
         """
         chosen: dict[Edge, float] = {}
         inside, waiting, node = set(), list[tuple[float, int]](), (LOGITS, "last")
@@ -135,8 +139,7 @@ class Search:
             n = heappop(waiting)[1]
             chosen.setdefault(self.edges[n], scores[n])
             node = self.edges[n].sender, self.edges[n].source
-        kept = set(reached(chosen))
-        return Circuit({e: score for e, score in chosen.items() if e in kept}, *self.shape)
+        return Circuit(chosen, *self.shape)
 
 
 def mean_scores(scores: pd.DataFrame) -> tuple[Search, list[float]]:
@@ -147,7 +150,7 @@ def mean_scores(scores: pd.DataFrame) -> tuple[Search, list[float]]:
     return Search(means.index, scores.attrs["layers"], scores.attrs["heads"]), means.tolist()
 
 
-def find_circuit(scores: pd.DataFrame, size: int = 200) -> Circuit:
+def find_circuit(scores: pd.DataFrame, size: int = 200, prune: bool = True) -> Circuit:
     """The circuit of at most `size` edges, by the mean of the rows of `edge_scores`."""
     search, means = mean_scores(scores)
-    return search(means, size)
+    return search(means, size).pruned() if prune else search(means, size)

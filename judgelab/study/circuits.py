@@ -14,7 +14,7 @@ RANDOM = 30
 
 
 def resampled_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:
-    """The circuit of `edge_scores`' table, then that of each resample of its documents.
+    """The unpruned circuit of `edge_scores`' table, then that of each resample of its documents.
 
     With too few documents to resample, the others are empty.
     """
@@ -33,8 +33,8 @@ def random_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:
 
     def draw() -> Circuit:
         dealt = rng.sample(means, len(means))
-        steps = bisect_left(range(len(dealt)), size, key=lambda n: len(search(dealt, n)))
-        return search(dealt, steps)
+        steps = bisect_left(range(len(dealt)), size, key=lambda n: len(search(dealt, n).pruned()))
+        return search(dealt, steps).pruned()
 
     return [draw() for _ in range(RANDOM)]
 

@@ -166,8 +166,12 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
     searches = {name: mean_scores(table) for name, table in scores.items()}
 
     def draw(format: str, edges: int) -> Drawn:
-        found = {name: search(means, edges) for name, (search, means) in searches.items()}
+        found = {name: search(means, edges).pruned() for name, (search, means) in searches.items()}
         own, shared = found[format], reduce(and_, found.values())
+        if not own:
+            raise JudgelabError(
+                f"No path from the embedding is among these {edges} edges. Add more."
+            )
         title = titled(f"The {format} circuit, searched to {edges} edges", scores)
         return plot.circuit(own, shared, title), _html(
             f"{len(own)} edges reach from the embedding, and {len(own) - len(own - shared)} of "
@@ -178,7 +182,7 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
     return Picker(
         draw,
         format=w.Dropdown(options=list(scores), description="format"),
-        edges=_slider("edges", sizes, 50),
+        edges=_slider("edges", sizes, 200),
     )
 
 
