@@ -93,6 +93,9 @@ def test_jc3(rules, study):
     assert jc3(study, removed(0.8, 0), known(200, 1, 1)).outcome == "differs"
     assert jc3(study, removed(0.5, 1), known(200, 0.5, 1)).outcome == "inconclusive"
     assert jc3(study, removed(0, 1), known(200, 1, 1), "no nodes").reason == "no nodes"
+    wrecked = removed(0, 1).assign(corrupt=lambda rows: 0.5 * (rows.group == "evaluator"))
+    found = [jc3(study, wrecked, known(200, 0, 0), most=most).outcome for most in (1, None)]
+    assert found == ["differs", "holds"]
     assert "knows 199 facts" in jc3(study, removed(0, 1), known(199, 1, 1)).reason
 
 
