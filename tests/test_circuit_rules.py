@@ -112,8 +112,15 @@ def test_jc4_needs_its_model(rules, study):
 def test_jc5(rules, study, outcome):
     groups = pd.DataFrame({"group": ["evaluator", "random"], "sign": [1, -1]})
     rows = ROWS.merge(groups, how="cross").assign(donor="clean", recipient="corrupt", before=0.1)
-    rows = rows.assign(given=4.5, after=0.5 + rows.sign * around(rows, outcome, 0, 0.3))
+    rows = rows.assign(
+        rating_mass=0.9, given=4.5, after=0.5 + rows.sign * around(rows, outcome, 0, 0.3)
+    )
     assert rules["jc5"](study, rows, SCORES).outcome == outcome
+    mute = rows.assign(rating_mass=0.01)
+    assert [rules["jc5"](study, mute, SCORES, mass=m).outcome for m in (0.5, 0)] == [
+        "differs",
+        outcome,
+    ]
     low = SCORES.assign(clean=SCORES.clean.clip(upper=4))
     assert "0 pairs from 0 documents" in rules["jc5"](study, rows, low).reason
     study.gated = SCORES, SCORES[:0]

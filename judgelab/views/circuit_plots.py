@@ -81,6 +81,7 @@ def intervals(
             ax.axhspan(n - 0.5, n + 0.5, color="0.96", zorder=0)
         ax.set_yticks(range(len(places)), places)
         ax.set(xlabel=label, ylim=(len(places) - 0.5, -0.5))
+        ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         ax.xaxis.set_major_formatter(f"{{x:{style}}}")
 
     height = 1.5 + len(places) * (0.15 + 0.13 * whole[hue].nunique())
