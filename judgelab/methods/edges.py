@@ -25,7 +25,7 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.circuit import Circuit
 from judgelab.methods.groups import Groups
-from judgelab.methods.metrics import Contrast, why_dropped
+from judgelab.methods.metrics import Contrast, expected_rating, why_dropped
 from judgelab.methods.score import score
 from judgelab.methods.sweep import LABELS, SIDES, Method, Runner, as_pairs, progress_bar, sweep
 from judgelab.methods.whole import rounded, whole
@@ -60,7 +60,7 @@ class Follower:
         return Numbering(self.judge.layers, self.judge.heads)
 
     def expected(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1) @ logits.new_tensor(self.judge.ratings)
+        return expected_rating(logits, self.judge.ratings)
 
     def run(self, pair: Pair, side: int = 0, distance: float = 1) -> Run:
         """Row 0 is the prompt of that side."""
@@ -120,7 +120,8 @@ def edge_scores(
     passed = _counted(
         score(judge, follower.equal(pairs), min_gap=min_gap, progress=progress), pairs
     )
-    kept = pairs.where(lambda pair: pair.id in set(passed.pair_id))
+    passing = set(passed.pair_id)
+    kept = pairs.where(lambda pair: pair.id in passing)
 
     def compute() -> pd.DataFrame:
         """All pairs' scores wait on disk until the mean shows which edges to keep."""

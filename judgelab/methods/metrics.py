@@ -28,6 +28,10 @@ BASELINE = [
 ]
 
 
+def expected_rating(logits: Tensor, ratings: list[int]) -> Tensor:
+    return logits.softmax(-1) @ logits.new_tensor(ratings)
+
+
 class Contrast:
     """The clean and the corrupt run of one pair, from their logits over the vocabulary."""
 
@@ -37,7 +41,7 @@ class Contrast:
             raise JudgelabError(
                 f"The logits of {judge.name} overflow. Load it with dtype='float32'."
             )
-        self.ratings = torch.tensor(judge.ratings, dtype=torch.float64)
+        self.ratings = judge.ratings
         self.clean, self.corrupt = logits[:, judge.rating_ids]
         self.mass = logits.softmax(-1)[:, judge.rating_ids].sum(-1).tolist()
         self.rated = set(logits.argmax(-1).tolist()) <= set(judge.rating_ids)
@@ -45,7 +49,7 @@ class Contrast:
     def measure(self, metric: str, logits: Tensor) -> Tensor:
         """X for rating logits of shape [..., ratings]."""
         if metric == "expected":
-            return logits.softmax(-1) @ self.ratings
+            return expected_rating(logits, self.ratings)
         return logits[..., self.clean.argmax()] - logits[..., self.corrupt.argmax()]
 
     def baseline(self) -> dict[str, Any]:
