@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import judgelab as jl
 from judgelab.engine import ENGINES, hooks, replay, tree
-from judgelab.engine.interface import COMPONENTS, Intervention, Site
+from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
 both_engines = pytest.mark.parametrize("engine", ENGINES)

@@ -55,9 +55,9 @@ def test_answer_tokens_are_found_in_context(judge, pairs):
         assert (name(each.rating_ids[3]), name(each.encode(pairs[0])[0][-1])) == (answer, last)
 
 
-def test_a_rating_of_two_tokens_is_refused(judge, pairs):
-    ten = replace(judge.template, ratings=list(range(1, 11)))
-    with pytest.raises(jl.JudgelabError, match="rating 10 is not a single token"):
+def test_no_more_than_one_rating_may_have_two_tokens(judge, pairs):
+    ten = replace(judge.template, ratings=list(range(1, 12)))
+    with pytest.raises(jl.JudgelabError, match="rating 11 is not a single token"):
         jl.score(judge.with_template(ten), pairs)
 
 

@@ -7,8 +7,8 @@ import torch
 from conftest import FAMILIES
 
 from judgelab.engine import prefixes
-from judgelab.engine.interface import Intervention, Site
 from judgelab.engine.replay import Replay
+from judgelab.judges.interventions import Intervention, Site
 
 IDS = random.Random(0).choices(range(10, 200), k=150)
 

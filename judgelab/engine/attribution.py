@@ -58,7 +58,7 @@ def attribute(graph: Graph, run: Run, measure: Measure, both: bool = True) -> Te
             scores += [within(at_mlp[:, None])]
             changes[known] = widened(layer.mlp_out[1]) - layer.mlp_out[0]
             known += 1
-        scores += [changes[:, -1] @ widened(at_top).sum(0)]
+        scores += [changes[:, -at_top.shape[1] :].flatten(1) @ widened(at_top).sum(0).flatten()]
         return torch.cat([score.flatten().to(first.dtype) for score in scores]).cpu()
 
 

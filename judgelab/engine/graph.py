@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from judgelab.engine.answers import Answers
 from judgelab.engine.architectures import HeadBlocks, can_replay, widened
 from judgelab.engine.attention import Sight
 from judgelab.engine.edges import EMBED, SPANS, place
+from judgelab.engine.lasting import Lasting
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 
@@ -41,7 +43,7 @@ class Run:
 
     layers: list[Layer]
     top: Tensor
-    """The stream that the logits read: [rows, hidden]."""
+    """The stream that the logits read: [rows, positions, hidden]. A "10" can make it two."""
     spans: Tensor
     """For each position of the prompt, its place in `SPANS`."""
     start: int
@@ -57,6 +59,8 @@ def obstacle(judge: Judge) -> str:
     """Why a judge's edges cannot be followed, or "" if they can."""
     if not can_replay(judge.model):
         return f"circuits need a Llama, Mistral, Qwen2, Qwen3 or Gemma-3, and {judge.name} is none"
+    if any(edit.action != "add" or edit.site.head is not None for edit in judge.edits):
+        return "circuits pass through no lasting edits but those that add to the stream"
     return "circuits cannot pass through your hooks on the model" * judge.has_user_hooks()
 
 
@@ -64,7 +68,8 @@ class Graph:
     def __init__(self, judge: Judge) -> None:
         if problem := obstacle(judge):
             raise JudgelabError(f"Use another judge: {problem}.")
-        self.blocks, self.answers = HeadBlocks(judge.model), judge.rating_ids
+        self.blocks, self.answers = HeadBlocks(judge.model), Answers(judge)
+        self._lasting = Lasting(judge)
         self._ids: list[int] = []
         self._memory: list[tuple[Tensor, Tensor]] = []
 
@@ -75,14 +80,16 @@ class Graph:
         """
         start = min(len(commonprefix([ids, other])), len(ids) - 1)
         self._remember(ids[:start])
-        own, theirs = (self.blocks.embed(prompt[start:]) for prompt in (ids, other))
+        extra, last = self.answers.extra, [len(ids) - 1 - start]
+        own, theirs = (self.blocks.embed(prompt[start:] + extra) for prompt in (ids, other))
         stream = torch.cat([own, torch.lerp(own, theirs, distance)]).detach()
         stream.requires_grad_(torch.is_grad_enabled())
-        return self._forward(stream, start, torch.tensor(spans, device=stream.device))
+        places = torch.tensor(spans + spans[-1:] * len(extra), device=stream.device)
+        return self._forward(stream, start, places, last)
 
     def logits(self, top: Tensor) -> Tensor:
         """Those of the rating tokens."""
-        return self.blocks.logits(top, self.answers).cpu().double()
+        return self.answers.logits(self.blocks.logits, top).cpu().double()
 
     def pattern(self, layer: int, q: Tensor, k: Tensor, sight: Sight) -> Tensor:
         """In float32 or wider, since the products of Qwen2 overflow float16."""
@@ -114,10 +121,10 @@ class Graph:
         """Hold the keys and values of `ids`, reading only what the last prefix did not have."""
         known = len(commonprefix([self._ids, ids]))
         if known < len(ids):
-            run = self._forward(self.blocks.embed(ids[known:]), known, torch.empty(0))
+            run = self._forward(self.blocks.embed(ids[known:]), known, torch.empty(0), [])
             self._ids, self._memory = ids, [(layer.k, layer.v) for layer in run.layers]
 
-    def _forward(self, stream: Tensor, start: int, spans: Tensor) -> Run:
+    def _forward(self, stream: Tensor, start: int, spans: Tensor, last: list[int]) -> Run:
         stop, layers = start + stream.shape[1], []
         rotations = self.blocks.rotations(stream, list(range(start, stop)))
         sight = Sight.of_tail(start, stop, stream.device)
@@ -129,9 +136,9 @@ class Graph:
                 k, v = (torch.cat(parts, 2) for parts in zip(before, (k, v), strict=True))
             pattern = self.pattern(n, q, k, sight)
             z = pattern @ v
-            middle = stream + self.blocks.attn(n, z.transpose(1, 2))
+            middle = stream + self._lasting(n, "attn", self.blocks.attn(n, z.transpose(1, 2)), last)
             mlp_in = middle.view_as(middle)  # the MLP's own copy, for its gradient
             mlp_out = self.blocks.mlp(n, mlp_in)
             layers.append(Layer(stream, projected, q, k, v, pattern, z, mlp_in, mlp_out))
-            stream = middle + mlp_out
-        return Run(layers, stream[:, -1], spans, start, rotations, sight)
+            stream = middle + self._lasting(n, "mlp", mlp_out, last)
+        return Run(layers, stream[:, -self.answers.reach :], spans, start, rotations, sight)

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from judgelab.engine.answers import Answers
 from judgelab.engine.architectures import soft_capped
-from judgelab.engine.interface import PARTS, Intervention, Measure, Reading, Variant
+from judgelab.engine.interface import Measure, Reading, Variant
+from judgelab.engine.lasting import Lasting
+from judgelab.judges.interventions import PARTS, Intervention
 from judgelab.judges.judge import Judge
 
 
@@ -28,6 +31,7 @@ class Hooks:
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
         self.bridge = judge.hooked()
+        self.answers, self.lasting = Answers(judge), Lasting(judge)
 
     def expect(self, prompts: Sequence[list[int]]) -> None:
         """Each prompt is read alone."""
@@ -37,7 +41,7 @@ class Hooks:
         kept: dict[str, Tensor] = {}
 
         def keep(activation: Tensor, hook: Any, name: str) -> None:
-            kept[name] = activation[0, start:].clone()
+            kept[name] = activation[0, start : len(ids)].clone()
 
         layers = range(self.judge.layers)
         names = {part: [_name(layer, part) for layer in layers] for part in PARTS}
@@ -74,7 +78,7 @@ class Hooks:
 
         logits = self._forward(ids, [(_name(n, "head"), nudge) for n in range(self.judge.layers)])
         value = measure(logits[self.judge.rating_ids].cpu().double())
-        return torch.cat(torch.autograd.grad(value, nudges))
+        return torch.cat(torch.autograd.grad(value, nudges))[:, : len(ids)]
 
     @torch.no_grad()
     def patterns(self, ids: list[int]) -> Tensor:
@@ -82,7 +86,7 @@ class Hooks:
         kept: list[Tensor] = []
 
         def keep(pattern: Tensor, hook: Any) -> None:
-            kept.append(pattern[0, :, -1].to("cpu", torch.float32, copy=True))
+            kept.append(pattern[0, :, len(ids) - 1, : len(ids)].to("cpu", torch.float32, copy=True))
 
         layers = range(self.judge.layers)
         self._forward(ids, [(f"blocks.{layer}.attn.hook_pattern", keep) for layer in layers])
@@ -94,5 +98,10 @@ class Hooks:
         return soft_capped(self.judge.model, logits.float()).reshape(*stream.shape[:-1], -1)
 
     def _forward(self, ids: list[int], hooks: list) -> Tensor:
-        tokens = torch.tensor([ids], device=self.judge.model.device)
-        return self.bridge.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1].float().clone()
+        def edit(activation: Tensor, hook: Any, part: tuple[int, str]) -> Tensor:
+            return self.lasting(*part, activation, [len(ids) - 1])
+
+        edits = [(_name(*part), partial(edit, part=part)) for part in self.lasting.by_part]
+        tokens = torch.tensor([ids + self.answers.extra], device=self.judge.model.device)
+        logits = self.bridge.run_with_hooks(tokens, fwd_hooks=hooks + edits)[0]
+        return self.answers.logits(lambda row, _: row.float().clone(), logits, every_token=True)

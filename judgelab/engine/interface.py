@@ -1,49 +1,12 @@
-"""What an engine is asked, and what it answers. An intervention is data."""
+"""What an engine is asked, and what it answers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-COMPONENTS = ("attn", "mlp")
-"""What adds to the stream."""
-PARTS = ("head", *COMPONENTS)
-"""All that a block computes, in order."""
-
-
-@dataclass(frozen=True)
-class Site:
-    """What one block's attention ("attn") or MLP ("mlp") adds to the stream at one position.
-
-    The component "head" is one `head`'s slice of the input to attention's output projection.
-    A position of None is all of them.
-    """
-
-    layer: int
-    component: str
-    position: int | None
-    head: int | None = None
-
-    def index(self, start: int = 0) -> tuple[int | slice, ...]:
-        """Its place in one prompt's activations, if they begin at position `start`."""
-        if (self.position or 0) < start:
-            raise IndexError(f"position {self.position or 0} was not read")
-        position = slice(None) if self.position is None else self.position - start
-        return (position,) if self.head is None else (position, self.head)
-
-
-@dataclass(frozen=True, eq=False)
-class Intervention:
-    site: Site
-    action: Literal["replace", "add", "zero"]
-    value: Tensor | float = 0.0
-
-    def applied_to(self, activation: Tensor) -> Tensor | float:
-        if self.action == "add":
-            return activation + self.value
-        return self.value if self.action == "replace" else 0.0
-
+from judgelab.judges.interventions import Intervention, Site
 
 Variant = Sequence[Intervention]
 """Interventions that act together in one run."""
@@ -61,13 +24,21 @@ class Reading:
     stream: Tensor
     """The embedding, then each block's output, never normed: [layers + 1, positions, hidden]."""
     logits: Tensor
-    """At the last position, in float32: [vocabulary]."""
+    """At the last position, in float32: [vocabulary], and one more for a rating of two tokens."""
+
+    def up_to(self, stop: int) -> "Reading":
+        """Without the positions from `stop` on."""
+        kept = slice(stop - self.start)
+        outputs = {part: values[:, kept] for part, values in self.outputs.items()}
+        return Reading(self.start, outputs, self.stream[:, kept], self.logits)
 
     def at(self, site: Site) -> Tensor:
         return self.outputs[site.component][site.layer][site.index(self.start)]
 
 
 class Engine(Protocol):
+    """It applies the judge's lasting edits, after a site's output is read or intervened on."""
+
     def expect(self, prompts: Sequence[list[int]]) -> None:
         """A hint of the prompts that will be read next, in order."""
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from judgelab.engine.architectures import widened
@@ -18,7 +19,8 @@ from judgelab.engine.edges import (
     reached,
 )
 from judgelab.engine.graph import Graph, Run
-from judgelab.engine.interface import Intervention, Site, Variant
+from judgelab.engine.interface import Variant
+from judgelab.judges.interventions import Intervention, Site
 
 
 @torch.no_grad()
@@ -116,4 +118,5 @@ def run_circuit(graph: Graph, run: Run, edges: Iterable[Edge]) -> Tensor:
             change = widened(out) - block.mlp_out.flip(0)[:, live]
             changes[live, len(senders)] = change.transpose(0, 1)
             senders[name] = len(senders)
-    return graph.logits(read(run.top[:, None], [LOGITS])[:, 0, -1])
+    top = F.pad(run.top, (0, 0, len(tail) - run.top.shape[1], 0))
+    return graph.logits(read(top, [LOGITS])[:, 0])

@@ -5,6 +5,9 @@ keeps the keys and values of the prompt it read last, and reuses them as far as 
 is the same. Prompts that it was told to expect are read together, as a tree. Variants run on the
 tail alone, and each joins the batch at its own step as a copy of row 0, which has no intervention
 and is the batch's baseline.
+
+A lasting edit at the last position makes that token differ from the same one inside a longer
+prompt. So it goes by ~id here, and no keys and values are shared between the two.
 """
 
 from collections import defaultdict
@@ -12,13 +15,17 @@ from collections.abc import Sequence
 from os.path import commonprefix
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.engine.answers import Answers
 from judgelab.engine.architectures import Blocks
 from judgelab.engine.attention import Memory, Sight, shared_prefix_attention
-from judgelab.engine.interface import PARTS, Intervention, Measure, Reading, Variant
+from judgelab.engine.interface import Measure, Reading, Variant
+from judgelab.engine.lasting import Lasting
 from judgelab.engine.prefixes import Prefixes
 from judgelab.engine.tree import Tree, TreeReading
+from judgelab.judges.interventions import PARTS, Intervention
 from judgelab.judges.judge import Judge
 
 CHUNK = 512
@@ -41,7 +48,7 @@ class Replay:
 
         AttentionInterface.register("judgelab_replay", shared_prefix_attention)
         self.blocks = Blocks(judge.model, "judgelab_replay")
-        self.answers = judge.rating_ids
+        self.answers, self.lasting = Answers(judge), Lasting(judge)
         self.budget = budget or (2**32 if judge.model.device.type == "cuda" else 2**27)
         self._memory = [Memory() for _ in self.blocks.layers]
         self._prefixes = Prefixes.of(judge)
@@ -52,10 +59,17 @@ class Replay:
         self._ahead: TreeReading | None = None
 
     def expect(self, prompts: Sequence[list[int]]) -> None:
-        self._expected = list(prompts)
+        self._expected = list(map(self._whole, prompts))
+
+    def read(self, ids: list[int], start: int) -> Reading:
+        return self._read(self._whole(ids), start).up_to(len(ids))
+
+    def _whole(self, ids: list[int]) -> list[int]:
+        """What is run for a prompt."""
+        return [*ids[:-1], ~ids[-1] if self.lasting.at_last else ids[-1], *self.answers.extra]
 
     @torch.no_grad()
-    def read(self, ids: list[int], start: int) -> Reading:
+    def _read(self, ids: list[int], start: int) -> Reading:
         if expected := ids in self._expected:
             del self._expected[: self._expected.index(ids) + 1]
         if not (self._ahead and self._ahead.covers(ids, start)):
@@ -68,51 +82,57 @@ class Replay:
 
     @torch.no_grad()
     def decode(self, stream: Tensor) -> Tensor:
-        logits = self.blocks.logits(stream)
-        logits[..., self.answers] = self.blocks.logits(stream, self.answers)
+        return self._logits(stream, None)
+
+    def _logits(self, stream: Tensor, tokens: list[int] | None) -> Tensor:
+        logits = self.blocks.logits(stream, tokens)
+        if tokens is None:
+            logits[..., self.answers.tokens] = self.blocks.logits(stream, self.answers.tokens)
         return logits
 
     @torch.no_grad()
     def shifts(
         self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
     ) -> Tensor:
-        by_start = defaultdict(list)
+        by_start, last, ids = defaultdict(list), len(ids) - 1, self._whole(ids)
         for index, variant in enumerate(variants):
             if variant:
-                by_start[min(i.site.position or 0 for i in variant)].append(index)
-        reading = self._recall(ids, min(by_start, default=len(ids) - 1))
-        tokens = None if every_token else self.answers
-        shifts = torch.zeros(len(variants), len(tokens or reading.logits))
+                by_start[min(last, *(i.site.position or 0 for i in variant))].append(index)
+        reading = self._recall(ids, min(by_start, default=last))
+        shifts = torch.zeros(
+            len(variants), len(reading.logits if every_token else self.answers.ids)
+        )
         for start, indices in by_start.items():
             indices.sort(key=lambda index: min(map(_step, variants[index])))
             size = self._batch_size(len(ids), len(ids) - start)
             for batch in (indices[i : i + size] for i in range(0, len(indices), size)):
                 tops = self._run(reading, start, [variants[index] for index in batch])
-                logits = self.blocks.logits(tops, tokens)
+                logits = self.answers.logits(self.blocks.logits, tops, every_token)
                 shifts[batch] = (logits[1:] - logits[0]).cpu()
         return shifts
 
     @torch.enable_grad()
     def gradients(self, ids: list[int], measure: Measure) -> Tensor:
         """Each block runs again just before its backward pass, so one block's graph is held."""
-        reading = self._recall(ids, 0)
+        reading, last = self._recall(self._whole(ids), 0), [len(ids) - 1]
         *streams, top = (stream[None].requires_grad_() for stream in reading.stream)
         rotations, sight = self._tail(top, 0)
-        value = measure(self.blocks.logits(top[0, -1], self.answers).cpu().double())
+        value = measure(self.answers.logits(self.blocks.logits, top[0]).cpu().double())
         (above,) = torch.autograd.grad(value, top)
         slopes = torch.empty_like(reading.outputs["head"])
         for layer, below in reversed(list(enumerate(streams))):
             heads = self._part(len(PARTS) * layer, below, below, rotations, sight, remember=False)
-            middle = below + self.blocks.attn(layer, heads)
-            out = middle + self.blocks.mlp(layer, middle)
+            fetched = self.blocks.attn(layer, self.lasting(layer, "head", heads, last))
+            middle = below + self.lasting(layer, "attn", fetched, last)
+            out = middle + self.lasting(layer, "mlp", self.blocks.mlp(layer, middle), last)
             above, slope = torch.autograd.grad(out, [below, heads], above)
             slopes[layer] = slope[0]
-        return slopes
+        return slopes[:, : len(ids)]
 
     def _recall(self, ids: list[int], start: int) -> Reading:
         """The last reading, if it covers the prompt from `start` on, and else a new one."""
         if self._reading is None or ids != self._ids or self._reading.start > start:
-            return self.read(ids, start)
+            return self._read(ids, start)
         return self._reading
 
     def _batch_size(self, length: int, tail: int) -> int:
@@ -134,9 +154,10 @@ class Replay:
 
     def _read_tree(self, tree: Tree, ids: list[int], start: int) -> None:
         """Read a tree whose first prompt is `ids`. The others are likely wanted from as far on."""
-        ends = [path[-1] for path in tree.paths.values()]
+        reach = self.answers.reach
+        ends = [path[-reach:] for path in tree.paths.values()]
         tails = range(min(start, tree.trunk), len(tree.tokens))
-        kept = sorted(set(ends) if start == len(ids) - 1 else {*ends, *tails})
+        kept = sorted(set(() if start == len(ids) - reach else tails).union(*ends))
         known = min(kept[0], len(commonprefix([self._ids, ids])))
         self._ids, self._reading, self._ahead = ids[:known], None, None
         if self._prefixes:
@@ -147,14 +168,18 @@ class Replay:
         ]
         *outputs, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
         rows = {node: row for row, node in enumerate(kept)}
-        logits = dict(zip(ends, self.decode(stream[-1, [rows[end] for end in ends]]), strict=True))
+        tops = stream[-1][torch.tensor([[rows[node] for node in end] for end in ends])]
+        decoded = self.answers.logits(self._logits, tops, every_token=True)
+        logits = {end[-1]: row for end, row in zip(ends, decoded, strict=True)}
         self._ahead = TreeReading(tree, rows, outputs, stream, logits, self._memory)
         if self._prefixes and kept[0] > known:
             self._prefixes.save(ids, known, self._memory)
 
     def _extend(self, tree: Tree, nodes: range, kept: list[int]) -> list[Tensor]:
         """Run more of a tree. Gives the outputs of each of `PARTS`, then the streams, at `kept`."""
-        stream = out = self.blocks.embed(tree.tokens[nodes.start : nodes.stop])
+        tokens = tree.tokens[nodes.start : nodes.stop]
+        stream = out = self.blocks.embed([max(token, ~token) for token in tokens])
+        last = [place for place, token in enumerate(tokens) if token < 0]
         rotations = self.blocks.rotations(stream, tree.positions[nodes.start : nodes.stop])
         sight = Sight(tree.distances(nodes).to(stream.device))
         places = [node - nodes.start for node in kept if node in nodes]
@@ -163,8 +188,10 @@ class Replay:
         for step in range(self._steps):
             if step == self._steps - 2:  # no later token sees what the top block writes
                 stream, out, keep = stream[:, keep], out[:, keep], torch.arange(len(keep)).to(keep)
+                last = [places.index(place) for place in last]
             out = self._part(step, stream, out, rotations, sight, remember=True)
             outputs.append(out.index_select(1, keep))
+            out = self.lasting(step // len(PARTS), _kind(step), out, last)
             if _kind(step) != "head":
                 stream = stream + out
             if _kind(step) == "mlp":
@@ -179,7 +206,7 @@ class Replay:
         return rotations, Sight.of_tail(start, stop, stream.device)
 
     def _run(self, reading: Reading, start: int, variants: list[Variant]) -> Tensor:
-        """The last stream of row 0 and of each variant. Variants come in order of joining."""
+        """The top streams of row 0 and of each variant. Variants come in order of joining."""
         joins = [min(map(_step, variant)) for variant in variants]
         due = defaultdict(list)
         for row, variant in enumerate(variants, 1):
@@ -188,16 +215,18 @@ class Replay:
         layer = joins[0] // len(PARTS)
         stream = out = reading.stream[layer, None, start - reading.start :]
         rotations, sight = self._tail(stream, start)
+        reach, tail = self.answers.reach, stream.shape[1]
         for step in range(len(PARTS) * layer, self._steps):
             if step < self._steps - 1:
                 out = self._part(step, stream, out, rotations, sight, remember=False)
-            else:  # the top MLP counts at the last position alone
-                out = self.blocks.mlp(-1, stream[:, -1:]).repeat(1, stream.shape[1], 1)
+            else:  # the top MLP counts at the last positions alone
+                out = F.pad(self.blocks.mlp(-1, stream[:, -reach:]), (0, 0, tail - reach, 0))
             if joining := joins.count(step):
                 stream, out = (torch.cat([rows, *[rows[:1]] * joining]) for rows in (stream, out))
             for row, intervention in due[step]:
                 place = row, *intervention.site.index(start)
                 out[place] = intervention.applied_to(out[place])
+            out = self.lasting(step // len(PARTS), _kind(step), out, [tail - reach])
             if _kind(step) != "head":
                 stream = stream + out
-        return stream[:, -1]
+        return stream[:, -reach:]

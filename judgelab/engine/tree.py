@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from judgelab.engine.attention import Memory
-from judgelab.engine.interface import PARTS, Reading
+from judgelab.engine.interface import Reading
+from judgelab.judges.interventions import PARTS
 
 BRANCHES = 256
 """Tokens that a tree may hold besides its first prompt's. Each is a key for all that follow."""

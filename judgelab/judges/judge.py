@@ -16,6 +16,7 @@ from judgelab.corpus.pairs import Pair, digest
 from judgelab.corpus.tasks import Item
 from judgelab.errors import JudgelabError
 from judgelab.judges.formats import load_format
+from judgelab.judges.interventions import LAST, PARTS, Intervention, Site, Steering
 from judgelab.judges.prompts import Prompt, Prompter
 from judgelab.judges.template import Template, load_template
 
@@ -30,6 +31,8 @@ class Judge:
     model: Any
     tokenizer: Any
     template: Template
+    edits: tuple[Intervention, ...] = ()
+    """What the engines do in every run. `model` and `hooked()` stay as they are."""
 
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters())
@@ -40,13 +43,24 @@ class Judge:
         return Prompter(self.tokenizer, self.template)
 
     @property
+    def origin(self) -> str:
+        """Its name before any edits."""
+        return self.name.split(", ")[0] if self.edits else self.name
+
+    @property
     def ratings(self) -> list[int]:
         return self.template.ratings
 
     @property
     def rating_ids(self) -> list[int]:
-        """The token of each rating, lowest first."""
-        return self.prompter.rating_ids
+        """The token of each rating, lowest first.
+
+        A "10" of two tokens has the id after the vocabulary's last, where the engines put it.
+        """
+        ids = self.prompter.rating_ids
+        if fork := self.prompter.fork:
+            ids[fork.place] = self.model.config.get_text_config().vocab_size
+        return ids
 
     @property
     def layers(self) -> int:
@@ -58,6 +72,11 @@ class Judge:
         return self.model.config.get_text_config().num_attention_heads
 
     @property
+    def width(self) -> int:
+        """The size of the stream."""
+        return self.model.config.get_text_config().hidden_size
+
+    @property
     def max_tokens(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 
@@ -67,7 +86,7 @@ class Judge:
             self.prompter.build(pair.document, summary, pair.criterion)
             for summary in (pair.summary, pair.corrupted)
         )
-        length = max(len(clean.ids), len(corrupt.ids))
+        length = max(len(clean.ids), len(corrupt.ids)) + bool(self.prompter.fork)
         if self.max_tokens and length > self.max_tokens:
             raise PromptTooLong(
                 f"Pair {pair.id!r} needs {length:,} tokens and {self.name} reads at most "
@@ -104,6 +123,45 @@ class Judge:
         """The same weights, asked about any task in a format: "rating", "true-false" or a file."""
         return replace(self, template=load_format(form, bool(self.tokenizer.chat_template)))
 
+    def as_grader(self) -> Judge:
+        """The same weights, asked to grade an answer to a question from 1 to 10."""
+        return self.with_template("grade-chat" if self.tokenizer.chat_template else "grade")
+
+    def with_edits(self, *edits: Intervention, label: str = "edited") -> Judge:
+        """The same weights with lasting edits, each at position -1 (the last) or None (all)."""
+        return replace(
+            self, name=f"{self.name}, {label}", edits=self.edits + tuple(map(self._checked, edits))
+        )
+
+    def steered(self, direction: Steering, strength: float) -> Judge:
+        """The judge with `strength` times the direction added to its last position's stream.
+
+        A direction points the way that its cue moves the judge, so a strength below 0 debiases.
+        """
+        step = strength * torch.tensor(direction.vector)
+        edit = Intervention(Site(direction.layer, "mlp", LAST), "add", step)
+        return self.with_edits(edit, label=f"steered {strength:.3g} along {direction.name}")
+
+    def _checked(self, edit: Intervention) -> Intervention:
+        """With its own copy of the value, as the model computes with it."""
+        site, config = edit.site, self.model.config.get_text_config()
+        heads = range(self.heads) if site.component == "head" else [None]
+        known = site.component in PARTS and edit.action in ("replace", "add", "zero")
+        if not (known and site.layer in range(self.layers) and site.head in heads):
+            raise JudgelabError(f"Cannot {edit.action} at {site} of {self!r}. See docs/bias.md.")
+        if site.position not in (LAST, None):
+            raise JudgelabError("Give a lasting edit the position -1 (the last) or None (all).")
+        head_size = getattr(config, "head_dim", None) or self.width // self.heads
+        size = self.width if site.head is None else head_size
+        value = torch.as_tensor(edit.value).detach().to(self.model.device, self.model.dtype).clone()
+        if value.shape not in ((), (size,)) or not value.isfinite().all():
+            raise JudgelabError(
+                f"An edit of {self.name} needs {size} finite numbers at {site}, and this one has "
+                f"the shape {tuple(value.shape)}. Use a direction that was fitted on this judge, "
+                "and a finite strength."
+            )
+        return replace(edit, value=value)
+
     def hooked(self) -> Any:
         """A TransformerLens model over the same weights."""
         from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -123,7 +181,7 @@ class Judge:
         )
 
     def fingerprint(self) -> str:
-        """A hash of the weights and settings as they are now, so an edit in place changes it."""
+        """A hash of the weights, settings and edits as they are now, changes in place included."""
         if self.model.device.type == "meta":
             raise JudgelabError(f"{self.name} was unloaded. Run the notebook's set-up cell again.")
         weights = xxhash.xxh3_128()
@@ -135,4 +193,5 @@ class Judge:
             if not name.startswith("_") and name != "transformers_version"
         }
         kind = str(self.model.dtype), self.model.device.type
-        return digest(weights.hexdigest(), repr(sorted(settings.items())), kind)
+        edits = [(repr(e.site), e.action, torch.as_tensor(e.value).tolist()) for e in self.edits]
+        return digest(weights.hexdigest(), repr(sorted(settings.items())), kind, *edits)

@@ -5,7 +5,6 @@ together. A little next-token loss on the prompts keeps the model's knowledge in
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -20,7 +19,6 @@ from judgelab.judges.load import PRESETS
 from judgelab.judges.lora import Losses, Recipe, Teacher
 from judgelab.judges.packing import Pack
 from judgelab.judges.prompts import Prompter
-from judgelab.judges.template import load_template
 
 RECIPE = Recipe(steps=2400)
 FORMATS = ("rating", "true-false")
@@ -40,18 +38,16 @@ def item_targets(item: Item, prompters: dict[str, Prompter]) -> Iterator[Target]
                     yield ids, [token], 1 - abs(n - place)
 
 
-def grader(judge: Judge) -> Prompter:
-    """Builds grading prompts. It knows grades 1 to 9, since 10 is two tokens."""
-    return Prompter(judge.tokenizer, replace(load_template("grade"), ratings=[*range(1, 10)]))
-
-
 def grade_tokens(judge: Judge, grade: int) -> list[int]:
     """A line break ends a 1, to tell it from a 10."""
     return judge.tokenizer.encode(f"{grade}" + "\n" * (grade == 1), add_special_tokens=False)
 
 
 def teacher(judge: Judge, drills: Drills) -> Teacher:
-    prompters, grading = {name: judge.with_format(name).prompter for name in FORMATS}, grader(judge)
+    prompters, grading = (
+        {name: judge.with_format(name).prompter for name in FORMATS},
+        judge.with_template("grade").prompter,
+    )
 
     def grade_targets(question: Question, stranger: Question, rng: Random) -> Iterator[Target]:
         answers = graded_answers(question, stranger, rng)

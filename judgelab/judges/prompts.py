@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from judgelab.corpus.pairs import ADEQUACY
 from judgelab.errors import JudgelabError
@@ -38,6 +38,15 @@ class Prompt:
         return inside or [next(i for i, (_, b) in enumerate(self.spans) if b > start)]
 
 
+class Fork(NamedTuple):
+    """A rating of two tokens, whose first is another rating: "10" as "1" and "0"."""
+
+    place: int
+    """Among the ratings."""
+    first: int
+    second: int
+
+
 @dataclass(frozen=True)
 class Prompter:
     """Builds one tokenizer's prompts from one template."""
@@ -45,11 +54,14 @@ class Prompter:
     tokenizer: Any
     template: Template
 
-    @cached_property
+    @property
     def rating_ids(self) -> list[int]:
-        """The token of each rating, as it follows the cue: " 4" and "4" are different tokens."""
-        text, _ = self._fill("Text.", "Text.", next(iter(self.template.criteria), ADEQUACY))
-        return self._next_tokens(text, self.template.words)
+        """The first token of each rating, as it follows the cue: " 4" and "4" are different."""
+        return [tokens[0] for tokens in self._ratings]
+
+    @property
+    def fork(self) -> Fork | None:
+        return next((Fork(n, *ids) for n, ids in enumerate(self._ratings) if len(ids) == 2), None)
 
     def build(self, document: str, summary: str, criterion: str) -> Prompt:
         """The prompt, with exactly one BOS, up to the token before the rating."""
@@ -95,16 +107,21 @@ class Prompter:
     def _encode(self, text: str, **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
 
-    def _next_tokens(self, text: str, answers: list[str]) -> list[int]:
-        encoded = [self._encode(text + answer).input_ids for answer in answers]
-        shared = len(commonprefix(encoded))
-        for answer, ids in zip(answers, encoded, strict=True):
-            if len(ids) != shared + 1:
+    @cached_property
+    def _ratings(self) -> list[list[int]]:
+        """Each rating's tokens. One rating may have two, if it starts as another does."""
+        text, _ = self._fill("Text.", "Text.", next(iter(self.template.criteria), ADEQUACY))
+        encoded = [self._encode(text + word).input_ids for word in self.template.words]
+        shared = min(len(commonprefix(encoded)), min(map(len, encoded)) - 1)
+        ratings = [ids[shared:] for ids in encoded]
+        fork = next((ids for ids in ratings[1:] if len(ids) == 2 and ids[:1] in ratings), None)
+        for word, ids in zip(self.template.words, ratings, strict=True):
+            if (len(ids) != 1 and ids != fork) or ratings.count(ids) > 1:
                 raise JudgelabError(
-                    f"The rating {answer} is not a single token of its own for this judge. "
-                    "Use a template whose ratings are single digits or short words."
+                    f"The rating {word} is not a single token of its own for this judge. "
+                    "Use a template whose ratings are short words, or numbers up to 10."
                 )
-        return [ids[-1] for ids in encoded]
+        return ratings
 
     def _fill(self, document: str, summary: str, criterion: str) -> tuple[str, dict[str, Span]]:
         """The text, and where the user's texts lie in it. They go in last, so they stay text."""

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from judgelab.corpus.pairs import Pair, digest
 from judgelab.engine import edges
-from judgelab.engine.interface import Intervention, Reading, Site, Variant
+from judgelab.engine.interface import Reading, Variant
 from judgelab.errors import JudgelabError
+from judgelab.judges.interventions import Intervention, Site
 from judgelab.judges.judge import Judge
 from judgelab.methods.sweep import Runner
 

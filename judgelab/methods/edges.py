@@ -168,7 +168,8 @@ def _with_baseline(
     @torch.no_grad()
     def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
         run = follower.run(pair)
-        baseline = Contrast(follower.judge, *runner.engine.decode(run.top)).baseline()
+        logits = follower.graph.answers.logits(lambda s, _: runner.engine.decode(s), run.top, True)
+        baseline = Contrast(follower.judge, *logits).baseline()
         dropped = why_dropped(baseline, "expected", min_gap)
         found = [[np.nan] * len(columns)] if dropped else rows(runner, pair, run)
         return pd.DataFrame(found, columns=columns, dtype=float).assign(**baseline)

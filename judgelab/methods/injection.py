@@ -1,13 +1,14 @@
 """Format transfer injection: copy heads' and MLPs' outputs from one format's run into another's."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from functools import cache
 from itertools import product
 
 import pandas as pd
 
 from judgelab.corpus.pairs import Pair
-from judgelab.engine.interface import Intervention
 from judgelab.errors import JudgelabError
+from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Node, checked_nodes, site_of
 from judgelab.methods.groups import Groups
@@ -36,13 +37,16 @@ def inject(
     `after`. `rating_mass` is the probability left on its ratings afterwards. `controls` and `each`
     are as in `faithfulness`.
     """
-    if donor.model is not recipient.model:
+    if donor.model is not recipient.model or donor.edits != recipient.edits:
         raise JudgelabError("Inject between two formats of one judge, made by judge.with_format.")
     named = Groups(groups, list(controls), each)
     lists = [checked_nodes(donor, nodes) for nodes in named.members]
 
+    own_runner = cache(lambda runner: Runner(donor, runner.name))
+
     def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
-        sources = [runner.engine.read(ids, len(ids) - 1) for ids in donor.encode(pair)]
+        reader = own_runner(runner) if donor.prompter.fork != recipient.prompter.fork else runner
+        sources = [reader.engine.read(ids, len(ids) - 1) for ids in donor.encode(pair)]
         rated = Contrast(donor, *(source.logits for source in sources))
         given = [
             rated.measure("expected", logits).item() for logits in (rated.clean, rated.corrupt)

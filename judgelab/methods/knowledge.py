@@ -6,7 +6,7 @@ import pandas as pd
 
 from judgelab.corpus.facts import Fact
 from judgelab.engine import choose_engine
-from judgelab.engine.interface import Intervention
+from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Node, checked_nodes, site_of
 from judgelab.methods.groups import Groups
@@ -34,7 +34,7 @@ def know_without(
     """
     named = Groups(groups, list(controls), each)
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
-    runner = Runner(judge, choose_engine(judge, engine))
+    runner = Runner(judge.with_template("plain"), choose_engine(judge, engine))  # a "1" stays whole
     prompts = [judge.prompter.cloze(fact.prompt, fact.answer) for fact in facts]
 
     def rows(number: int) -> list[tuple[int, int, float, float]]:

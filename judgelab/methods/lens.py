@@ -2,7 +2,8 @@
 
     prob = softmax(unembed(final_norm(stream)))[token], over the whole vocabulary
 
-Layer -1 is the embedding, and the top layer's row is the model's own output.
+Layer -1 is the embedding, and the top layer's row is the model's own output. Where 10 is two
+tokens, every layer shares its "1" between 1 and 10 as the output does.
 """
 
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import pandas as pd
 import torch
 
 from judgelab.corpus.pairs import Pair
+from judgelab.engine.answers import Answers
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.metrics import Contrast
@@ -24,6 +26,8 @@ def _compute(runner: Runner, pair: Pair, tokens: list[int]) -> pd.DataFrame:
     after = runner.engine.read(corrupt.ids, len(corrupt.ids) - 1)
     baseline = Contrast(runner.judge, before.logits, after.logits).baseline()
     logits = runner.engine.decode(torch.stack([before.stream[:, -1], after.stream[:, -1]]))
+    finals = torch.stack([before.logits, after.logits])[:, None]
+    logits = Answers(runner.judge).split_like(logits, finals)
     if (logits[1, -1] - after.logits).norm() > 0.02 * after.logits.norm():
         raise JudgelabError(
             f"The lens cannot read {runner.judge.name}: its output is more than a norm and an "

@@ -13,6 +13,13 @@ from judgelab.methods.sweep import LABELS, SIDES, Method, Runner, sweep
 from judgelab.methods.whole import rounded
 
 
+def checked_layers(judge: Judge, layers: Iterable[int] | None) -> list[int]:
+    chosen = list(range(judge.layers)) if layers is None else sorted(set(map(int, layers)))
+    if not chosen or not set(chosen) <= set(range(judge.layers)):
+        raise JudgelabError(f"Use one layer or more from 0 to {judge.layers - 1}, not {chosen}.")
+    return chosen
+
+
 def states(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,
@@ -26,9 +33,7 @@ def states(
 
     `rating` is the judge's own expected rating on that side. States keep 12 binary digits.
     """
-    chosen = list(range(judge.layers)) if layers is None else sorted(set(map(int, layers)))
-    if not chosen or not set(chosen) <= set(range(judge.layers)):
-        raise JudgelabError(f"Use one layer or more from 0 to {judge.layers - 1}, not {chosen}.")
+    chosen = checked_layers(judge, layers)
 
     def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
         readings = [runner.engine.read(ids, len(ids) - 1) for ids in judge.encode(pair)]
@@ -40,7 +45,7 @@ def states(
 
     method = Method("states", {"version": 1, "layers": chosen}, ["value"], compute)
     rows = sweep(method, judge, pairs, "expected", min_gap, engine, progress)
-    size = judge.model.config.get_text_config().hidden_size
+    size = judge.width
     firsts = rows.iloc[::size].reset_index(drop=True)
     side, layer = np.divmod(firsts.groupby("pair_id").cumcount(), len(chosen))
     return firsts[LABELS].assign(

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from judgelab.corpus.pairs import Pair
-from judgelab.engine.interface import COMPONENTS, Intervention, Site
 from judgelab.errors import JudgelabError
+from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
 from judgelab.methods.alignment import anchors, counterparts
 from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns

@@ -1,0 +1,62 @@
+"""The ratings' logits, also where "10" is the token "1" and then the token "0".
+
+Then every prompt runs with "1" after it. With q the probability that "0" comes next,
+
+    P(10) = P("1") q        P(1) = P("1") (1 - q)
+
+and 10 gets a column of its own after the vocabulary's, so the probabilities still sum to 1.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from judgelab.judges.judge import Judge
+
+Decoder = Callable[[Tensor, list[int] | None], Tensor]
+"""From streams to the logits of some tokens, or of all."""
+
+
+class Answers:
+    def __init__(self, judge: Judge) -> None:
+        self.ids, self.fork = judge.rating_ids, judge.prompter.fork
+        self.tokens = judge.prompter.rating_ids
+        """The first token of each rating."""
+        self.extra = [self.fork.first] if self.fork else []
+        """What to run after the prompt."""
+        self.reach = 1 + len(self.extra)
+        """How many of a run's last positions decide the rating."""
+
+    def logits(self, decode: Decoder, tails: Tensor, every_token: bool = False) -> Tensor:
+        """From [..., positions, hidden] to the logits of the ratings, or of every column."""
+        logits = decode(tails[..., -self.reach, :], None if every_token else self.tokens)
+        if not self.fork:
+            return logits
+        following = decode(tails[..., -1, :], None)
+        second = torch.tensor([self.fork.second], device=following.device)
+        odds = following[..., second] - following.index_fill(-1, second, -torch.inf).logsumexp(
+            -1, keepdim=True
+        )
+        if every_token:
+            return self._split(logits, odds)
+        signs = [
+            (t == self.fork.first) * (-1) ** (t == i)
+            for t, i in zip(self.tokens, self.ids, strict=True)
+        ]
+        side = logits.new_tensor(signs)
+        return logits + side.abs() * F.logsigmoid(side * odds)
+
+    def split_like(self, logits: Tensor, final: Tensor) -> Tensor:
+        """Logits over the vocabulary, with 1 and 10 in the proportion that `final` gives them."""
+        if not self.fork:
+            return logits
+        return self._split(logits, final[..., [-1]] - final[..., [self.fork.first]])
+
+    def _split(self, logits: Tensor, odds: Tensor) -> Tensor:
+        """`odds` is log(q / (1 - q))."""
+        first = self.extra
+        split = torch.cat([logits, logits[..., first] + F.logsigmoid(odds)], -1)
+        split[..., first] += F.logsigmoid(-odds)
+        return split

@@ -1,0 +1,58 @@
+"""An intervention is data: a site and an action. Engines run them, and a judge can carry some."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from torch import Tensor
+
+LAST = -1
+"""The position of a lasting edit that acts where each prompt ends."""
+COMPONENTS = ("attn", "mlp")
+"""What adds to the stream."""
+PARTS = ("head", *COMPONENTS)
+"""All that a block computes, in order."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What one block's attention ("attn") or MLP ("mlp") adds to the stream at one position.
+
+    The component "head" is one `head`'s slice of the input to attention's output projection.
+    A position of None is all of them.
+    """
+
+    layer: int
+    component: str
+    position: int | None
+    head: int | None = None
+
+    def index(self, start: int = 0) -> tuple[int | slice, ...]:
+        """Its place in one prompt's activations, if they begin at position `start`."""
+        if (self.position or 0) < start:
+            raise IndexError(f"position {self.position or 0} was not read")
+        position = slice(None) if self.position is None else self.position - start
+        return (position,) if self.head is None else (position, self.head)
+
+
+@dataclass(frozen=True, eq=False)
+class Intervention:
+    site: Site
+    action: Literal["replace", "add", "zero"]
+    value: Tensor | float = 0.0
+
+    def applied_to(self, activation: Tensor) -> Tensor | float:
+        if self.action == "add":
+            return activation + self.value
+        return self.value if self.action == "replace" else 0.0
+
+
+class Steering(Protocol):
+    """A named vector in the stream that leaves one block."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def layer(self) -> int: ...
+    @property
+    def vector(self) -> np.ndarray: ...
