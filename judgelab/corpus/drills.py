@@ -53,7 +53,9 @@ class Drills:
             for item in load_items(name, data, held_out=False):
                 if len(item.content.split()) <= MAX_WORDS:
                     items.setdefault(item.task, []).append(item)
-        asked = [q for name in questions.SETS for q in load_questions(name, data, held_out=False)]
+        asked = [
+            q for name in questions.TRAINED for q in load_questions(name, data, held_out=False)
+        ]
         short = [q for q in asked if len(f"{q.document} {q.working}".split()) <= MAX_WORDS]
         return cls(items, short)
 
