@@ -1,9 +1,12 @@
 """Write a file whole or not at all."""
 
+import json
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from judgelab.errors import JudgelabError
 
 
 @contextmanager
@@ -16,3 +19,11 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_json(path: str | Path, content: object) -> None:
+    try:
+        with replacing(Path(path).expanduser()) as draft:
+            draft.write_text(json.dumps(content, indent=1), encoding="utf-8")
+    except OSError as error:
+        raise JudgelabError(f"Cannot write {path} ({error.strerror}). Name a file.") from None

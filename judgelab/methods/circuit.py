@@ -13,7 +13,7 @@ import pandas as pd
 
 from judgelab.engine.edges import EMBED, LOGITS, Edge, is_edge, nodes, place, reached, turn
 from judgelab.errors import JudgelabError
-from judgelab.files import replacing
+from judgelab.files import save_json
 
 FORMAT = 1
 ENDS = list(Edge._fields[:4])
@@ -85,12 +85,7 @@ class Circuit:
     def save(self, path: str | Path) -> None:
         """As JSON, which `load_circuit` reads."""
         saved = {"format": FORMAT, "layers": self.layers, "heads": self.heads}
-        text = json.dumps({**saved, "edges": self.table.to_dict("records")}, indent=1)
-        try:
-            with replacing(Path(path).expanduser()) as draft:
-                draft.write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise JudgelabError(f"Cannot write {path} ({error.strerror}). Name a file.") from None
+        save_json(path, {**saved, "edges": self.table.to_dict("records")})
 
 
 def load_circuit(path: str | Path) -> Circuit:

@@ -9,6 +9,8 @@ from judgelab.paths import DATA
 from judgelab.store.shards import Store, read_table, write_table
 
 FOLDER = DATA / "results"
+UNSHIPPED = "activations"
+"""The one sweep that is too large to ship. The tables that are made from it ship."""
 
 
 def find(sweep: str) -> pd.DataFrame | None:
@@ -25,7 +27,7 @@ def ship(store: Store, note: str, folder: Path = FOLDER) -> None:
     """Put all that `store` holds in place of the shipped tables."""
     outdated = set(folder.glob("*.parquet"))
     for sweep in sorted(store.folder.iterdir()):
-        if shards := store.tables(sweep.name):
+        if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
             write_table(pd.concat(shards), folder / f"{sweep.name}.parquet")
             outdated.discard(folder / f"{sweep.name}.parquet")
     for path in outdated:
