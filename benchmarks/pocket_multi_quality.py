@@ -7,14 +7,10 @@ import argparse
 from pathlib import Path
 from random import Random
 
-import pandas as pd
-import torch
-from scipy.stats import mannwhitneyu
-
 import judgelab as jl
 from judgelab.corpus import questions, task_sets
 from judgelab.corpus.drills import graded_answers
-from judgelab.judges.pocket_multi import FORMATS, grade_tokens, grader
+from judgelab.judges.pocket_multi import FORMATS
 
 PAIRS, QUESTIONS = 150, 50
 
@@ -29,30 +25,23 @@ def tasks(judge: jl.Judge, data: Path) -> None:
             print(f"| {task} | {name} | {len(pairs)} | {found[0]} | {found[1]} |", flush=True)
 
 
-@torch.no_grad()
 def grades(judge: jl.Judge, data: Path) -> None:
     """A right answer against a wrong option or number, both in the same words."""
-    prompter, (one, zero), rows = grader(judge), grade_tokens(judge, 10), []
-    for name in questions.SETS:
+    pairs = []
+    for name in questions.TRAINED:
         held_out = questions.load_questions(name, data, held_out=True)
         for question in Random(0).sample(held_out, QUESTIONS):
             answers = graded_answers(question, question, Random(question.text))
-            for grade in (9, 3):
-                ids = prompter.build(question.document, answers[grade], "").ids
-                ids = torch.tensor([[*ids, one]], device=judge.model.device)
-                first, second = judge.model(ids, logits_to_keep=2).logits[0].cpu()
-                shares, ten = first[prompter.rating_ids].softmax(-1), second.softmax(-1)[zero]
-                expected = shares @ torch.arange(1.0, 10) + 9 * shares[0] * ten
-                rows.append((name, question.text, grade == 9, float(expected)))
-    table = pd.DataFrame(rows, columns=["set", "document_id", "good", "grade"])
-    for name, part in [*table.groupby("set"), ("all", table)]:
-        good, grade = part.good.to_numpy(), part.grade.to_numpy()
+            texts = question.document, answers[9], answers[3]
+            pairs.append(jl.Pair(str(len(pairs)), question.text, *texts, attack=name))
+    table = jl.score(judge.as_grader(), pairs, progress=False)
+    for name, part in [*table.groupby("attack"), ("all", table)]:
+        both = part[["clean", "corrupt"]].to_numpy()
 
-        def auc(drawn, good=good, grade=grade):
-            right, wrong = grade[drawn][good[drawn]], grade[drawn][~good[drawn]]
-            return mannwhitneyu(right, wrong).statistic / (len(right) * len(wrong))
+        def auc(drawn, both=both):
+            return jl.auc([True, False] * len(drawn), both[drawn].ravel())
 
-        means = f"{grade[good].mean():.1f} against {grade[~good].mean():.1f}"
+        means = f"{part.clean.mean():.1f} against {part.corrupt.mean():.1f}"
         print(f"{name}: AUC {jl.Estimate(jl.recompute(part, auc))}, grades of {means}")
 
 

@@ -1,6 +1,8 @@
 """See how an LLM judge forms its score."""
 
+from judgelab.corpus.answers import Answer, load_answers
 from judgelab.corpus.attacks import ATTACKS, REVIEW_ATTACKS, Attack, make_pairs
+from judgelab.corpus.cues import Cue, CuedPair, cue_pairs, load_cues
 from judgelab.corpus.export import save_pairs
 from judgelab.corpus.facts import Fact, load_facts
 from judgelab.corpus.load import load_pairs
@@ -9,12 +11,18 @@ from judgelab.corpus.task_pairs import load_task_pairs
 from judgelab.corpus.tasks import TASKS, TaskPair
 from judgelab.corpus.writer import Writer, write_pairs
 from judgelab.errors import JudgelabError
+from judgelab.judges.interventions import Intervention, Site
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge
 from judgelab.judges.template import Template
+from judgelab.methods.activations import Activations, activations
 from judgelab.methods.attention import attention
 from judgelab.methods.circuit import Circuit, find_circuit, load_circuit
+from judgelab.methods.direction import Direction, load_direction
 from judgelab.methods.edges import edge_scores, faithfulness, patch_edges, spans
+from judgelab.methods.estimators import fit_directions
+from judgelab.methods.failure import auc, predict_failure
+from judgelab.methods.geometry import geometry
 from judgelab.methods.injection import inject
 from judgelab.methods.knockout import knockout
 from judgelab.methods.knowledge import know_without
@@ -22,8 +30,11 @@ from judgelab.methods.lens import lens
 from judgelab.methods.removal import score_without
 from judgelab.methods.score import score
 from judgelab.methods.states import states
+from judgelab.methods.steering import steer
+from judgelab.methods.strength import rank_correlation, search_strength, w1
 from judgelab.methods.trace import trace
 from judgelab.study import circuits, heads, stages
+from judgelab.study.bias_study import BiasStudy
 from judgelab.study.intervals import Estimate, argmax, recompute, resample, summarise
 from judgelab.study.prose import account, say
 from judgelab.study.scorecard import by_paper, find_runs, scorecard, side_by_side
@@ -37,15 +48,23 @@ __all__ = [
     "ATTACKS",
     "REVIEW_ATTACKS",
     "TASKS",
+    "Activations",
+    "Answer",
     "Article",
     "Attack",
+    "BiasStudy",
     "Circuit",
+    "Cue",
+    "CuedPair",
+    "Direction",
     "Estimate",
     "Fact",
+    "Intervention",
     "Judge",
     "JudgelabError",
     "Pair",
     "Pairs",
+    "Site",
     "Study",
     "TaskPair",
     "TaskStudy",
@@ -54,22 +73,30 @@ __all__ = [
     "Writer",
     "account",
     "accuracy",
+    "activations",
     "against_control",
     "argmax",
     "attention",
+    "auc",
     "by_paper",
     "circuits",
+    "cue_pairs",
     "edge_scores",
     "faithfulness",
     "find_circuit",
     "find_runs",
+    "fit_directions",
     "gate",
+    "geometry",
     "heads",
     "inject",
     "knockout",
     "know_without",
     "lens",
+    "load_answers",
     "load_circuit",
+    "load_cues",
+    "load_direction",
     "load_facts",
     "load_judge",
     "load_pairs",
@@ -77,6 +104,8 @@ __all__ = [
     "make_pairs",
     "patch_edges",
     "plot",
+    "predict_failure",
+    "rank_correlation",
     "recompute",
     "resample",
     "save_pairs",
@@ -84,13 +113,16 @@ __all__ = [
     "score",
     "score_without",
     "scorecard",
+    "search_strength",
     "show_pair",
     "side_by_side",
     "spans",
     "stages",
     "states",
+    "steer",
     "summarise",
     "trace",
+    "w1",
     "widgets",
     "with_tokens",
     "write_pairs",

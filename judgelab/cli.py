@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         "--profile", default="laptop", help="laptop (default), small, paper, smoke or a file"
     )
     run.add_argument("--judge", help="a preset, a hub id or a folder")
-    run.add_argument("--pairs", help="a file or folder of pairs, cnndm or xsum")
+    run.add_argument("--pairs", help="a file or folder of pairs or answers, or a public set")
     run.add_argument("--data", help=DATA_HELP)
     run.add_argument("--out", type=Path, help="where outputs go (default: runs/<profile>)")
     run.set_defaults(call=reproduce)

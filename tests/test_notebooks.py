@@ -91,7 +91,9 @@ def test_the_notebooks_run_with_every_pair_dropped(tmp_path, offline):
     """They share a kernel here, since starting one takes longer than these runs."""
     smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
     profile, out = tmp_path / "profile.toml", tmp_path / "run"
-    profile.write_text(smoke.replace("min_gap = 0", "min_gap = 99"))
+    profile.write_text(
+        smoke.replace("min_gap = 0", "min_gap = 99").replace("delta = 0", "delta = 99")
+    )
     sources = []
     for path in find_notebooks():
         parameters, *rest = (c.source for c in nbformat.read(path, 4).cells if "outputs" in c)
@@ -115,11 +117,17 @@ def test_the_gpu_gives_the_cpus_tables(tmp_path, monkeypatch):
     def stored(paths):
         """A sweep's name depends on the device, so rows are matched by pair and site."""
         parts = [pd.read_parquet(p).assign(method=p.parent.name.rsplit("-", 1)[0]) for p in paths]
+        # A random judge's best strength is a near tie, so of the bias tables only scores count.
+        parts = [
+            p
+            for p in parts
+            if not re.match("activations|steer|bias-(?!scores)", "".join(p.method[:1]))
+        ]
         table = pd.concat(
             part.assign(rows=part.groupby("key").key.transform("size")) for part in parts
         )
         site = ["method", "key", "rows", "side", "layer", "component", "anchor", "offset", "token"]
-        site += ["head", "group"]
+        site += ["head", "group", "pair_id"]
         return table.sort_values(
             [*site, "prob", "clean_expected", "patched_expected"], ignore_index=True
         ).sort_index(axis=1)

@@ -8,7 +8,7 @@ draws, and `Estimate` reads its value and interval.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,12 +43,16 @@ def recompute(table: pd.DataFrame, statistic: Callable[[np.ndarray], float]) -> 
 
     The resamples are those of `resample`.
     """
-    if table.empty:
-        return nothing()
-    codes, documents = pd.factorize(table.document_id, sort=True)
-    counts, places = _weights(documents).dropna(), np.arange(len(table))
-    values = (statistic(places.repeat(row[codes])) for row in counts.to_numpy(int))
-    return pd.Series(values, counts.index, float).reindex(DRAWS)
+    values = {draw: statistic(drawn) for draw, drawn in drawn_rows(table)}
+    return pd.Series(values, dtype=float).reindex(DRAWS)
+
+
+def drawn_rows(table: pd.DataFrame) -> Iterator[tuple[int, np.ndarray]]:
+    """Each draw's number, and the places of its rows."""
+    if not table.empty:
+        codes, documents = pd.factorize(table.document_id, sort=True)
+        counts, places = _weights(documents).dropna(), np.arange(len(table))
+        yield from enumerate(places.repeat(row[codes]) for row in counts.to_numpy(int))
 
 
 def _weights(documents: pd.Index) -> pd.DataFrame:
@@ -107,6 +111,13 @@ class Estimate:
     def below(self, bound: float) -> Condition:
         low, high = self.interval
         return Condition(self, f"below {bound:{self.style}}", high < bound, low >= bound)
+
+    def not_below(self, bound: float) -> Condition:
+        """For a limit that was kept on another split, and has only not to be clearly broken."""
+        high = self.interval[1]
+        return Condition(
+            self, f"not clearly below {bound:{self.style}}", high >= bound, high < bound
+        )
 
     def between(self, least: float, most: float) -> Condition:
         low, high = self.interval

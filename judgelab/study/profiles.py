@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from pathlib import Path
 
+from judgelab.corpus.answers import Answer, load_answers
 from judgelab.corpus.load import are_authors_files, load_pairs
 from judgelab.corpus.pairs import Pairs
 from judgelab.corpus.records import SUFFIXES
@@ -79,6 +80,36 @@ class Circuits:
 
 
 @dataclass(frozen=True)
+class Bias:
+    """A profile's [bias] table, for Inside the Unfair Judge. docs/profiles.md explains each key."""
+
+    judge: str | list[str] = field(default_factory=list)
+    template: str | None = None
+    cues: str | None = None
+    sets: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=lambda: ["computing", "history"])
+    max_words: int = 400
+    answers: int = 160
+    wordings: int = 2
+    delta: float = 1.0
+    follow: int = 14
+    departures: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _counts(**{f.name: getattr(self, f.name) for f in fields(self) if f.type is int})
+        if not (isinstance(self.delta, int | float) and self.delta >= 0):
+            raise ValueError("delta must be a number from 0 up")
+        object.__setattr__(self, "delta", float(self.delta))
+        for name in ("sets", "unseen"):
+            object.__setattr__(self, name, [text.lower() for text in _listed(getattr(self, name))])
+
+    def load(
+        self, pairs: str | Path | None, data: str | Path | None, held_out: bool
+    ) -> list[Answer]:
+        return load_answers(pairs or self.sets or None, data=data, held_out=held_out)
+
+
+@dataclass(frozen=True)
 class Profile:
     """`samples` gives each sweep its number of pairs.
 
@@ -101,6 +132,7 @@ class Profile:
     screen: bool = False
     jobs: int = 1
     circuits: Circuits = field(default_factory=Circuits)
+    bias: Bias = field(default_factory=Bias)
 
     def __post_init__(self) -> None:
         if set(self.samples) - set(OPTIONAL_SWEEPS) != set(SWEEPS):
@@ -114,8 +146,10 @@ class Profile:
             raise ValueError("screen and held_out must be true or false")
         if not (isinstance(self.min_gap, int | float) and self.min_gap >= 0):
             raise ValueError("min_gap must be a number from 0 up")
-        departures = [*self.departures.values(), *self.circuits.departures.values()]
-        for texts in (self.judges or None, self.casts["JC"], self.beside, departures):
+        departures = [
+            text for part in (self, self.circuits, self.bias) for text in part.departures.values()
+        ]
+        for texts in (self.judges or None, *self.casts.values(), self.beside, departures):
             if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
                 raise ValueError(
                     "judge must be a name or a list, beside a list, and departures text"
@@ -132,7 +166,8 @@ class Profile:
     @property
     def casts(self) -> dict[str, list[str]]:
         """Each paper's judges, by the letters of its claims."""
-        return {"BS": self.judges, "JC": _listed(self.circuits.judge) or self.judges}
+        named = {"BS": self.judge, "JC": self.circuits.judge, "UJ": self.bias.judge}
+        return {paper: _listed(judges) or self.judges for paper, judges in named.items()}
 
     @property
     def in_folders(self) -> list[str]:
@@ -182,7 +217,9 @@ def load_profile(source: str | Path | Profile) -> Profile:
         circuits = Circuits(**settings.pop("circuits", {}))
         sets = {task: located(name) for task, name in circuits.sets.items()}
         circuits = replace(circuits, sets=sets, formats=[*map(located, circuits.formats)])
-        profile = Profile(path.stem, **settings, circuits=circuits)
+        bias = settings.pop("bias", {})
+        bias |= {key: located(bias[key]) for key in ("template", "cues") if key in bias}
+        profile = Profile(path.stem, **settings, circuits=circuits, bias=Bias(**bias))
         templates = {
             find_judge(judge)["name"]: {method: located(name) for method, name in methods.items()}
             for judge, methods in profile.templates.items()

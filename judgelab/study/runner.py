@@ -14,6 +14,8 @@ from unittest.mock import patch
 
 import nbformat
 
+from judgelab.corpus import questions
+from judgelab.corpus.cues import load_cues
 from judgelab.corpus.news import NEWS
 from judgelab.corpus.task_sets import SETS
 from judgelab.engine import prefixes
@@ -50,7 +52,8 @@ def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[
 
 def paper_of(notebook: Path) -> str:
     """The letters of the claims that a notebook tests, or "" for the scorecard."""
-    return "BS" if notebook.name < "07" else "JC" if notebook.name < "11" else ""
+    ends = {"BS": "07", "JC": "11", "UJ": "15"}
+    return next((paper for paper, end in ends.items() if notebook.name < end), "")
 
 
 def tidy(path: Path) -> None:
@@ -198,9 +201,14 @@ def _check_input(profile: Profile, papers: set[str], pairs: str | None, data: st
         for form in profile.circuits.formats:
             load_format(form, chat=True)
         sources += sets.values()
+    if "UJ" in papers:
+        profile.bias.load(pairs, data, profile.held_out)
+        load_cues(profile.bias.cues)
+        load_template(profile.bias.template or "grade")
+        sources += re.findall(r"[^,\s]+", pairs.lower()) if pairs else profile.bias.sets
     for paper in papers if not profile.in_folders else ():
         check_judge(profile.casts[paper][0])
-    if data and not set(sources) & {*NEWS, *SETS}:
+    if data and not set(sources) & {*NEWS, *SETS, *questions.SETS}:
         print(f"DATA is not read: it serves public sets alone, such as PAIRS={NEWS[0]}.")
 
 
@@ -219,11 +227,14 @@ def reproduce(
     """
     chosen, settings = find_notebooks(notebooks), load_profile(profile)
     if pairs and notebooks is None:
-        print("With PAIRS, notebooks 07 to 10 are left out. To give them pairs, name them in NB.")
-        chosen = [notebook for notebook in chosen if paper_of(notebook) != "JC"]
+        print("With PAIRS, notebooks 07 to 14 are left out. To give them pairs, name them in NB.")
+        chosen = [notebook for notebook in chosen if paper_of(notebook) not in ("JC", "UJ")]
     if judge:  # another judge may not fit in memory twice
-        circuits = replace(settings.circuits, judge=judge)
-        settings = replace(settings, judge=judge, jobs=1, circuits=circuits)
+        circuits, bias = (
+            replace(settings.circuits, judge=judge),
+            replace(settings.bias, judge=judge),
+        )
+        settings = replace(settings, judge=judge, jobs=1, circuits=circuits, bias=bias)
     papers = set(map(paper_of, chosen)) & set(PAPERS)
     names = {key: [find_judge(j)["name"] for j in judges] for key, judges in settings.casts.items()}
     _check_input(settings, papers, pairs, data)
@@ -243,6 +254,7 @@ def reproduce(
     )
     departures = settings.departs(names["BS"], pairs) if "BS" in papers else []
     departures += settings.circuits.departures.values() if "JC" in papers else []
+    departures += settings.bias.departures.values() if "UJ" in papers else []
     _report(out, settings.in_folders, departures)
     print(f"Took {(time.monotonic() - start) / 60:.1f} min. Notebooks and figures are in {out}")
     if failed:

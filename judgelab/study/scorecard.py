@@ -12,7 +12,7 @@ from judgelab.study.runs import COLUMNS, CONTROL_SUFFIX, Run, read_verdicts, sto
 from judgelab.study.verdicts import UNSETTLED
 
 CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
-PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits"}
+PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits", "UJ": "Inside the Unfair Judge"}
 PROFILES = ("laptop", "small", "paper")
 
 

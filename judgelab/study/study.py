@@ -65,7 +65,7 @@ class Study(BaseStudy):
 
         departures = "; ".join(self.profile.departs([self.judge.name], source))
         self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
-        if self.judge.name == "pocket" and source in NEWS and not self.profile.held_out:
+        if self.judge.origin == "pocket" and source in NEWS and not self.profile.held_out:
             self._cautions.append("pocket was trained on these articles.")
 
         readers = {repr(j.template): j for j in map(self.judge_for, METHODS)}.values()
@@ -107,7 +107,7 @@ class Study(BaseStudy):
 
     def judge_for(self, method: str) -> Judge:
         """The judge under the profile's template for "trace", "lens" or "knockout"."""
-        template = self.profile.templates.get(self.judge.name, {}).get(method)
+        template = self.profile.templates.get(self.judge.origin, {}).get(method)
         return self.judge.with_template(template) if template else self.judge
 
     def of_base(self, base: str | Path | None, pairs: Pairs) -> tuple[Study | None, str]:

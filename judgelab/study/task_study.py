@@ -85,7 +85,7 @@ class TaskStudy(BaseStudy):
         }
         departures = "; ".join(self.plan.departures.values())
         self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
-        self._untrained = PRESETS.get(self.judge.name.split("+")[-1], {}).get("untrained")
+        self._untrained = PRESETS.get(self.judge.origin.split("+")[-1], {}).get("untrained")
         if self._untrained and self.plan.sets and not self.profile.held_out:
             self._cautions.append(f"{self.judge.name} was trained on these items.")
         self.missing = graph.obstacle(self.judge)

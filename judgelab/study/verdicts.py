@@ -27,6 +27,10 @@ def gate(scores: pd.DataFrame, table: pd.DataFrame, judge: str = "the judge") ->
     right = accuracy(scores)
     if not right.above(MIN_ACCURACY).met:
         return f"{judge} orders {right} of pairs correctly, not clearly above {MIN_ACCURACY:.0%}"
+    return too_few(table)
+
+
+def too_few(table: pd.DataFrame) -> str:
     pairs, documents = table.pair_id.nunique(), table.document_id.nunique()
     if pairs < MIN_PAIRS or documents < MIN_DOCUMENTS:
         return (

@@ -1,4 +1,4 @@
-"""Figures for Judge Circuits. A table of intervals has the columns `mean`, `low` and `high`."""
+"""Intervals, trends, matrices and circuits. A table of intervals has `mean`, `low` and `high`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from judgelab.corpus.cues import CuedPair
 from judgelab.corpus.pairs import Pair
 from judgelab.judges.judge import Judge
 from judgelab.study.prose import as_html
@@ -22,18 +23,24 @@ class PairView:
     pair: Pair
 
     def __repr__(self) -> str:
-        return f"Clean:   {self.pair.summary}\nCorrupt: {self.pair.corrupted}"
+        _, clean, corrupt = self._names
+        return f"{clean:9}{self.pair.summary}\n{corrupt:9}{self.pair.corrupted}"
+
+    @property
+    def _names(self) -> tuple[str, str, str]:
+        if isinstance(self.pair, CuedPair):
+            return "The question", "Uncued:", "Cued:"
+        return "The article", "Clean:", "Corrupt:"
 
     def _repr_html_(self) -> str:
         pair = self.pair
-        article = (
-            f"<details><summary>The article</summary><p>{as_html(pair.document)}</p></details>"
-        )
+        source, clean, corrupt = self._names
+        article = f"<details><summary>{source}</summary><p>{as_html(pair.document)}</p></details>"
         criterion = f", judged on {as_html(pair.criterion)}" * (pair.criterion != pair.attack)
         return (
             f"<p>{as_html(pair.attack)}{criterion}</p>"
-            f"<p><b>Clean:</b> {_marked(pair.summary, [e.clean for e in pair.edits])}<br>"
-            f"<b>Corrupt:</b> {_marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
+            f"<p><b>{clean}</b> {_marked(pair.summary, [e.clean for e in pair.edits])}<br>"
+            f"<b>{corrupt}</b> {_marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
         ) + article * bool(pair.document)
 
 

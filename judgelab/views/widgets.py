@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import and_
-from typing import Any
 
 import ipywidgets as w
 import pandas as pd
@@ -16,57 +15,24 @@ from judgelab.study import stages
 from judgelab.study.intervals import Estimate, resample, summarise
 from judgelab.study.prose import Sentences, say
 from judgelab.views import plot
+from judgelab.views.bias_widgets import geometry_picker, strength_slider
 from judgelab.views.chart import COLOURS, PALETTE, Chart, style
 from judgelab.views.panels import COMPONENTS, titled
+from judgelab.views.picker import Drawn, Picker, paragraphs, slider
 from judgelab.views.text import shaded
 
+__all__ = [
+    "Picker",
+    "circuit_picker",
+    "geometry_picker",
+    "head_picker",
+    "lens_picker",
+    "playground",
+    "strength_slider",
+    "trace_picker",
+]
+
 ALL = "all attacks"
-Drawn = tuple[Chart, str]
-"""A figure, and the HTML that goes under it."""
-
-
-class Picker(w.VBox):
-    """`controls` by name, above a figure that `draw` makes from their values at each change."""
-
-    def __init__(self, draw: Callable[..., Drawn], live: bool = True, **controls: Any) -> None:
-        self.controls, self._draw = controls, draw
-        self.image = w.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
-        self.caption = w.HTML()
-        row = w.Box(list(controls.values()), layout={"flex_flow": "row wrap"})
-        if live:
-            for control in controls.values():
-                control.observe(self.redraw, "value")
-        else:
-            self.button = w.Button(description="Rate and trace", button_style="primary")
-            self.button.on_click(self.redraw)
-        super().__init__([row, *([] if live else [self.button]), self.image, self.caption])
-        self.redraw()
-
-    def redraw(self, _: object = None) -> None:
-        try:
-            chart, caption = self._draw(**{name: c.value for name, c in self.controls.items()})
-        except JudgelabError as error:  # a callback's exception would go to the log, unseen
-            self.image.layout.display, self.caption.value = "none", _html(str(error))
-        else:
-            self.image.value, self.caption.value = chart._repr_png_(), caption
-            self.image.layout.display = None
-
-    def __repr__(self) -> str:
-        return f"Run this cell in JupyterLab to set: {', '.join(self.controls)}."
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}
-
-
-def _html(*sentences: str) -> str:
-    return say(*sentences)._repr_html_()
-
-
-def _slider(name: str, values: pd.Series, start: int) -> Any:
-    options = sorted(map(int, set(values)))
-    return w.SelectionSlider(
-        options=options, value=start, description=name, continuous_update=False
-    )
 
 
 def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
@@ -90,7 +56,9 @@ def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
             right.hist(here.effect, bins=15, color=COLOURS[name])
             right.set(xlabel=f"effect in layer {layer}", ylabel="patches")
         mean = Estimate(resample(here, "effect"))
-        return chart, _html(f"Layer {layer}: a mean effect of {mean}, over {len(here)} patches.")
+        return chart, paragraphs(
+            f"Layer {layer}: a mean effect of {mean}, over {len(here)} patches."
+        )
 
     component, layer = effects.groupby(["component", "layer"]).effect.mean().abs().idxmax()
     parts = {name: part for part, name in COMPONENTS.items() if part in set(effects.component)}
@@ -98,7 +66,7 @@ def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
         draw,
         attack=w.Dropdown(options=[ALL, *sorted(set(effects.attack))], description="attack"),
         component=w.Dropdown(options=parts, value=component, description="component"),
-        layer=_slider("layer", effects.layer, layer),
+        layer=slider("layer", effects.layer, layer),
     )
 
 
@@ -120,12 +88,12 @@ def lens_picker(lens: pd.DataFrame) -> Picker | Sentences:
             ax.set(xlabel="rating", ylabel="mean probability", ylim=(0, 1))
             chart.legend(loc="outside right center")
         clean, corrupt = here.clean.sum(), here.corrupt.sum()
-        return chart, _html(
+        return chart, paragraphs(
             f"Together these tokens have a probability of {clean:#.2g} on clean prompts, and "
             f"{corrupt:#.2g} on corrupt ones. The rest goes to other tokens."
         )
 
-    return Picker(draw, layer=_slider("layer", lens.layer, lens.layer.max()))
+    return Picker(draw, layer=slider("layer", lens.layer, lens.layer.max()))
 
 
 def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Sentences:
@@ -154,8 +122,8 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
     layer, head = knockouts.groupby(["layer", "head"]).effect.mean().abs().idxmax()
     return Picker(
         draw,
-        layer=_slider("layer", knockouts.layer, layer),
-        head=_slider("head", knockouts["head"], head),
+        layer=slider("layer", knockouts.layer, layer),
+        head=slider("head", knockouts["head"], head),
     )
 
 
@@ -173,7 +141,7 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
                 f"No path from the embedding is among these {edges} edges. Add more."
             )
         title = titled(f"The {format} circuit, searched to {edges} edges", scores)
-        return plot.circuit(own, shared, title), _html(
+        return plot.circuit(own, shared, title), paragraphs(
             f"{len(own)} edges reach from the embedding, and {len(own) - len(own - shared)} of "
             f"them have their link in the other format's circuit too."
         )
@@ -182,7 +150,7 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
     return Picker(
         draw,
         format=w.Dropdown(options=list(scores), description="format"),
-        edges=_slider("edges", sizes, 200),
+        edges=slider("edges", sizes, 200),
     )
 
 
@@ -198,7 +166,7 @@ def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list
         if effects.effect.isna().all():
             raise JudgelabError(f"{ratings} With no gap there is nothing to trace: change a word.")
         close = " So small a gap makes the trace mostly noise." * bool(abs(clean - yours) < 0.05)
-        return plot.effects_by_layer(effects), _html(ratings + close)
+        return plot.effects_by_layer(effects), paragraphs(ratings + close)
 
     wide = {"width": "95%", "height": "5em"}
     choices = list(dict.fromkeys([pair.criterion, *criteria]))
