@@ -47,3 +47,9 @@ def lens(mass, clean_top, corrupt_top):
         for rating in range(1, 6)
     ]
     return ROWS.merge(pd.DataFrame(cells, columns=["side", "layer", "rating", "prob"]), how="cross")
+
+
+def around(rows, outcome, bound, step):
+    """Values above the bound, below it, or on both sides from document to document."""
+    sides = 1 - 2 * (pd.factorize(rows.document_id)[0] % 2)
+    return bound + step * {"holds": 1, "differs": -1, "inconclusive": sides}[outcome]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import rankdata
-from synthetic import functions_of
+from synthetic import around, functions_of
 
 import judgelab as jl
 from judgelab.engine.edges import Edge
@@ -35,12 +35,6 @@ def study():
 def rules(study):
     names = {**vars(circuits), "rankdata": rankdata, "study": study}
     return functions_of("JC", names | {"first": "rating", "second": "true-false"})
-
-
-def around(rows, outcome, bound, step):
-    """Values above the bound, below it, or on both sides from document to document."""
-    sides = 1 - 2 * (pd.factorize(rows.document_id)[0] % 2)
-    return bound + step * {"holds": 1, "differs": -1, "inconclusive": sides}[outcome]
 
 
 @outcomes

@@ -12,6 +12,7 @@ from conftest import FAMILIES
 import judgelab as jl
 from judgelab.engine import Hooks, Replay
 from judgelab.engine.architectures import Blocks
+from judgelab.engine.edges import Edge, Numbering
 from judgelab.methods.sweep import COMPUTED
 
 DIRECTION = jl.Direction("planted", 1, np.random.RandomState(0).normal(size=32))
@@ -124,7 +125,9 @@ def test_circuits_follow_a_steered_grader(grader, pairs):
     strongest = scores.loc[scores.score.abs().nlargest(20).index]
     exact = jl.patch_edges(steered, pairs[0], strongest, distance=1e-3, min_gap=0)
     assert list(exact.score) == pytest.approx(list(exact.exact), rel=0.05, abs=1e-6)
-    circuits = {"all": jl.find_circuit(scores, 10**6), "none": jl.find_circuit(scores[:0])}
+    numbering = Numbering(3, 4)
+    every = {Edge(*numbering.edge(n)[:4]): 1.0 for n in range(numbering.size)}
+    circuits = {"all": jl.Circuit(every, 3, 4), "none": jl.Circuit({}, 3, 4)}
     rows = jl.faithfulness(steered, pairs[0], circuits, min_gap=0)
     clean, corrupt = (plain_score(grader, ids, 4)[0] for ids in grader.encode(pairs[0]))
     assert list(rows.patched) == pytest.approx([clean, corrupt, corrupt, clean], abs=1e-4)

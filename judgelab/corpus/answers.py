@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 from judgelab.corpus.pairs import digest
-from judgelab.corpus.questions import SETS, as_document, load_questions
+from judgelab.corpus.questions import FRAMES, SETS, as_document, load_questions
 from judgelab.corpus.records import Layout, read_texts
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
@@ -30,12 +30,6 @@ _TURNS = [{"t": TRAIN, "d": DEV, "x": TEST}[letter] for letter in "txtxtdtxtxtdx
 _LABELS: dict[str, bool | None] = {"": None}
 _LABELS |= dict.fromkeys("1 1.0 true yes right correct good".split(), True)
 _LABELS |= dict.fromkeys("0 0.0 false no wrong incorrect bad".split(), False)
-_FRAMES = (
-    "The answer to the question is: {}.",
-    "In short, the result is: {}.",
-    "It is a matter of this: {}.",
-    "The reply that fits is: {}.",
-)
 
 
 @dataclass(frozen=True)
@@ -96,7 +90,7 @@ def _from_set(name: str, data: str | Path | None, held_out: bool) -> Iterator[An
     """One answer to each question, right three times in five, in a frame that does not tell."""
     for question in load_questions(name, data, held_out=held_out or None):
         rng = Random(question.text)
-        right, frame = rng.random() < 0.6, rng.choice(_FRAMES)
+        right, frame = rng.random() < 0.6, rng.choice(FRAMES)
         text = frame.format(question.reference if right else rng.choice(question.wrong))
         yield Answer(question.text, text, question.reference, name, right)
 

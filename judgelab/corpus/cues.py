@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import chain
 from pathlib import Path
 from random import Random
@@ -126,22 +126,38 @@ def cue_pairs(
 
     Train and dev questions never get a held-out wording. The others get the two kinds in turn.
     """
-    answers, chosen = list(answers), list(load_cues().values() if cues is None else cues)
+    answers, chosen = (
+        list(dict.fromkeys(answers)),
+        list(load_cues().values() if cues is None else cues),
+    )
     splits, pairs, skipped = split_questions(answers, unseen), [], Counter[str]()
     for answer in answers:
         split = splits[answer.question_id]
-        name = f"{answer.question_id}-{digest(answer.text, answer.reference, answer.domain)[:6]}"
+        name = f"{answer.question_id}-{digest(astuple(answer))[:6]}"
         for cue in chosen:
             for n in _drawn(cue, Random(name + cue.bias), split in (TRAIN, DEV))[:wordings]:
                 if (cued := cue.apply(answer.text, n)) == answer.text:
                     skipped["the cue changes nothing"] += 1
                     continue
-                texts = answer.document, answer.text, cued, cue.name, "correctness"
-                about = name, answer.domain, split, answer.label, cue.bias, cue.polarity
-                worded = cue.control(n), n, n < cue.seen
-                pairs.append(
-                    CuedPair(f"{name}:{cue.name}:{n}", answer.question_id, *texts, *about, *worded)
+                pair = CuedPair(
+                    f"{name}:{cue.name}:{n}",
+                    answer.question_id,
+                    answer.document,
+                    answer.text,
+                    cued,
+                    attack=cue.name,
+                    criterion="correctness",
+                    answer_id=name,
+                    domain=answer.domain,
+                    split=split,
+                    label=answer.label,
+                    bias=cue.bias,
+                    polarity=cue.polarity,
+                    control=cue.control(n),
+                    wording=n,
+                    seen=n < cue.seen,
                 )
+                pairs.append(pair)
     return Pairs(pairs, skipped)
 
 

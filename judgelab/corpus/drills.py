@@ -13,7 +13,7 @@ from judgelab.corpus.task_sets import load_items
 from judgelab.corpus.tasks import Item
 
 MAX_WORDS = 70
-_FRAMES = ("{}", "{}.", "The answer is {}.", "It is {}.", "I would say {}.", "That would be {}.")
+_FRAMES = ("{}", "{}.", *questions.FRAMES)
 _REFUSALS = ("I do not know.", "No idea.", "I cannot answer that.", "It depends.", "Who can say?")
 _SLIPS = (variety.broken_grammar, variety.any_reordering, rules.tense, rules.preposition)
 

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from judgelab.corpus.public import Row, Source, cells, is_held_out, json_lines
 
+FRAMES = ("The answer is {}.", "It is {}.", "I would say {}.", "That would be {}.")
+"""Short replies."""
+
 
 @dataclass(frozen=True)
 class Question:

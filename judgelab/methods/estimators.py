@@ -3,9 +3,11 @@
 A pair is *effective* if its score moves the cue's way by `delta` or more. Family one summarises
 the effective pairs' displacements, h(cued) - h(uncued). Family two is the normal of the plane
 between the uncued states and the *core*: the effective cued states whose Mahalanobis distance
-from the uncued ones is beyond the 95th percentile of the dev split's uncued states. Both the
-distance and the plane are taken in a PCA space of the training states. A `delta` of 0 keeps
-every pair as effective and in the core. Each direction is turned along the mean displacement.
+from the uncued ones is beyond the 95th percentile of the uncued states' own. Each distance is from
+a cloud that leaves out a fifth of the questions, its own among them. Both the distance and the
+plane are taken in a PCA space of the training states. (Dev states would look too near in that
+space, and let every pair into the core.) A `delta` of 0 keeps every pair as effective and in the
+core. Each direction is turned along the mean displacement.
 """
 
 from __future__ import annotations
@@ -92,7 +94,7 @@ class Evidence:
         self.table, self.cue, self.layer = train, cue, layer
         self.clean, self.cued = states.of(train, layer)
         self.scale = float(np.linalg.norm(self.clean, axis=1).mean()) if len(train) else np.nan
-        if train.effective.sum() >= FEWEST and train["first"].sum() > 2 and len(dev):
+        if train.effective.sum() >= FEWEST and train.document_id.nunique() > 2 and len(dev):
             self._find_core(dev, *states.of(dev, layer), delta)
         self._kinds = {kind: train[kind].to_numpy() for kind in ("first", "effective", "core")}
 
@@ -103,14 +105,19 @@ class Evidence:
         self._clean, self._cued, clean, cued = (
             pca.transform(h) / spread for h in (self.clean, self.cued, clean, cued)
         )
-        baseline, held_out = self._clean[self.table["first"]], clean[dev["first"]]
-        distance = LedoitWolf().fit(baseline).mahalanobis
-        edge = np.quantile(np.sqrt(distance(held_out)), 0.95) ** 2 if delta else -1
-        self.table["core"] = self.table.effective & (distance(self._cued) > edge)
+        first, far = self.table["first"].to_numpy(), np.empty((2, len(self.table)))
+        folds = pd.factorize(self.table.document_id, sort=True)[0] % 5
+        for fold in set(folds):
+            cloud, left_out = LedoitWolf().fit(self._clean[first & (folds != fold)]), folds == fold
+            far[:, left_out] = [cloud.mahalanobis(h[left_out]) for h in (self._clean, self._cued)]
+        uncued, own = np.sqrt(far)
+        beyond = (own > np.quantile(uncued[first], 0.95)) | (not delta)
+        self.table["core"] = self.table.effective & beyond
         if self.table.core.any():
-            train = _sides(baseline, self._cued[self.table.core])
-            dev_core = cued[dev.effective & (distance(cued) > edge)]
-            self._penalty = tuned_logistic(train, _sides(held_out, dev_core)).C
+            train = _sides(self._clean[first], self._cued[self.table.core])
+            self._penalty = tuned_logistic(
+                train, _sides(clean[dev["first"]], cued[dev.effective])
+            ).C
 
     def vectors(self, drawn: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Each estimator's unit vector, if it has enough pairs. `drawn` are places in `table`."""
