@@ -12,7 +12,7 @@ from judgelab.corpus.pairs import Pairs
 from judgelab.corpus.records import SUFFIXES
 from judgelab.corpus.task_pairs import load_task_pairs
 from judgelab.corpus.task_sets import SETS
-from judgelab.corpus.tasks import Item, task_named
+from judgelab.corpus.tasks import TASKS, Item, task_named
 from judgelab.errors import JudgelabError
 from judgelab.judges.load import find_judge
 from judgelab.paths import DATA
@@ -44,6 +44,7 @@ class Circuits:
     max_words: int = 200
     pairs: int = 120
     others: int = 40
+    traced: list[str] = field(default_factory=lambda: [*TASKS])
     edges: int = 2000
     exact: int = 4
     each: int = 5
@@ -52,6 +53,7 @@ class Circuits:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "task", task_named(self.task))
+        object.__setattr__(self, "traced", [*map(task_named, _listed(self.traced))])
         object.__setattr__(self, "sets", {task_named(k): v for k, v in self.sets.items()})
         _counts(**{f.name: getattr(self, f.name) for f in fields(self) if f.type is int})
         named = isinstance(self.formats, list | tuple) and len(self.formats) == 2

@@ -83,6 +83,8 @@ class TaskStudy(BaseStudy):
             for name, loaded in self.loaded.items()
             if loaded
         }
+        self.traced = [name for name in self.pairs if name in (self.task, *self.plan.traced)]
+        """The tasks whose circuits are found."""
         departures = "; ".join(self.plan.departures.values())
         self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
         self._untrained = PRESETS.get(self.judge.origin.split("+")[-1], {}).get("untrained")
