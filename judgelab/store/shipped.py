@@ -23,13 +23,18 @@ def provenance() -> str:
     return (FOLDER / "provenance.txt").read_text(encoding="utf-8").strip()
 
 
-def ship(store: Store, note: str, folder: Path = FOLDER) -> None:
-    """Put all that `store` holds in place of the shipped tables."""
-    outdated = set(folder.glob("*.parquet"))
+def ship(store: Store, note: str, folder: Path = FOLDER, partial: bool = False) -> None:
+    """Put all that `store` holds in place of the shipped tables.
+
+    A `partial` store replaces only its own sweeps, and adds to the provenance.
+    """
+    outdated, path = set() if partial else set(folder.glob("*.parquet")), folder / "provenance.txt"
+    if partial:
+        note = f"{path.read_text(encoding='utf-8').strip()}, then {note}"
     for sweep in sorted(store.folder.iterdir()):
         if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
             write_table(pd.concat(shards), folder / f"{sweep.name}.parquet")
             outdated.discard(folder / f"{sweep.name}.parquet")
-    for path in outdated:
-        path.unlink()
-    (folder / "provenance.txt").write_text(f"{note}\n", encoding="utf-8")
+    for table in outdated:
+        table.unlink()
+    path.write_text(f"{note}\n", encoding="utf-8")

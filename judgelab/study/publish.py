@@ -13,7 +13,7 @@ from judgelab.paths import NOTEBOOKS, ROOT
 from judgelab.store.shards import Store
 from judgelab.store.shipped import ship
 from judgelab.study.profiles import load_profile
-from judgelab.study.runner import SCORECARD, find_notebooks, run_judges, run_notebooks
+from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
 from judgelab.study.runs import Run, folder_name, read_verdicts, store_run
 from judgelab.study.scorecard import PROFILES, as_markdown, by_paper, find_runs, scorecard
 
@@ -32,16 +32,19 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     if profile not in PROFILES:
         raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
     settings, out, laptop = load_profile(profile), WORK / profile, profile == "laptop"
-    if laptop and notebooks:
-        raise JudgelabError("The laptop profile's notebooks share their tables. Leave NB out.")
     chosen = _findings(notebooks)
+    papers = set(map(paper_of, chosen))
+    if laptop and chosen != [each for each in _findings() if paper_of(each) in papers]:
+        raise JudgelabError(
+            "Under laptop, a paper's notebooks share their tables. Name them all, or leave NB out."
+        )
     note = _provenance(profile, data, chosen if notebooks else [])
     parameters = {"profile": profile} | ({"data": data} if data else {})
     environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
     environment |= _CPU_ONLY if laptop else {}
     _stop_if(run_judges(chosen, out, settings, parameters, environment))
     if laptop:
-        ship(Store(out / "store"), note)
+        ship(Store(out / "store"), note, partial=bool(notebooks))
     firsts = [out / folder_name(judges[0]) for judges in settings.casts.values()]
     folders = [] if laptop else firsts if settings.in_folders else [out]
     tables = [path for folder in folders for path in folder.glob("tables/*.parquet")]
