@@ -58,6 +58,19 @@ def test_removing_heads_and_mlps_everywhere(judge, reviews, engine):
             jl.score_without(judge, reviews, groups, **named)
 
 
+def test_removals_that_pairs_share_out_equal_those_on_hooks(judge, reviews):
+    """More groups than the engines that are kept open, so some are opened twice."""
+    judge = judge.with_format("rating")
+    controls = [[f"m{n % 3}", (n // 4, n % 4)] for n in range(12)]
+    named = {"groups": {"mine": NODES, "none": []}, "at": "all", "controls": controls, "each": 7}
+    replay, hooks = (
+        jl.score_without(judge, reviews[:3], engine=engine, **named)
+        for engine in ("replay", "hooks")
+    )
+    pd.testing.assert_frame_equal(replay, hooks, atol=1e-4)
+    assert replay.clean.round(3).nunique() > 9
+
+
 @both_engines
 def test_a_fact_counts_if_the_intact_judge_knows_it(judge, engine):
     facts, plain = [jl.Fact("wrong", "", "The ferry left the", "port")], {}

@@ -14,6 +14,9 @@ class Lasting:
         for edit in judge.edits:
             self.by_part[edit.site.layer, edit.site.component].append(edit)
         self.at_last = any(edit.site.position == LAST for edit in judge.edits)
+        zeroed = (edit.site for edit in judge.edits if edit.action == "zero")
+        self.silent = {s.layer for s in zeroed if s.component == "mlp" and s.position is None}
+        """The layers whose MLP need not run."""
 
     def __call__(self, layer: int, component: str, out: Tensor, last: list[int]) -> Tensor:
         """A part's output [rows, positions, ...], edited. Prompts end at the places `last`."""

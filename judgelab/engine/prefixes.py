@@ -33,10 +33,14 @@ class Prefixes:
 
     @classmethod
     def of(cls, judge: Judge) -> "Prefixes | None":
-        """None unless the environment names a folder and the judge is on a CPU."""
+        """None unless the environment names a folder and the judge is on a CPU.
+
+        A judge that is edited at all positions is one of many that are tried once, and keeps none.
+        """
         folder = os.environ.get(VARIABLE)
         on_cpu = judge.model.device.type == "cpu"
-        return cls(Path(folder), judge.fingerprint()) if folder and on_cpu else None
+        suits = on_cpu and all(edit.site.position is not None for edit in judge.edits)
+        return cls(Path(folder), judge.fingerprint()) if folder and suits else None
 
     def load(self, ids: list[int], known: int, memories: list[Memory]) -> int:
         """Extend `memories`, which hold `known` tokens of `ids`. Gives how many they then hold."""

@@ -150,6 +150,8 @@ class Replay:
             return self.blocks.heads(layer, stream, rotations[layer], **named)
         if PARTS[part] == "attn":
             return self.blocks.attn(layer, last)
+        if layer in self.lasting.silent:
+            return torch.zeros_like(stream)
         return self.blocks.mlp(layer, stream)
 
     def _read_tree(self, tree: Tree, ids: list[int], start: int) -> None:

@@ -1,12 +1,15 @@
 """Score pairs with a group of heads or MLPs removed from both runs."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from judgelab.corpus.pairs import Pair
+from judgelab.engine.replay import Replay
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Ablation, Node, checked_nodes
 from judgelab.methods.groups import Groups
@@ -24,17 +27,45 @@ class _Remover:
     clean: tuple[object, Tensor, Tensor] | None = field(default=None, init=False)
     """The last clean prompt and its results, which its other pairs share."""
 
+    def __post_init__(self) -> None:
+        self._edited = lru_cache(8)(self._open)  # each holds one prompt's keys and values
+
     def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
-        (clean, corrupt), met = runner.judge.encode(pair), self.groups.met_by(pair.summary)
+        everywhere = self.ablation.at == "all" and runner.name == "replay"
+        run, met = (
+            self._as_edits if everywhere else self._as_variants,
+            self.groups.met_by(pair.summary),
+        )
+        contrast, sides = run(runner, pair, met)
+        ratings = [contrast.measure("expected", logits).numpy() for logits in sides]
+        table = pd.DataFrame(dict(zip(_COLUMNS, [met, *ratings], strict=True)))
+        return table.assign(**contrast.baseline())
+
+    def _open(self, runner: Runner, group: int) -> Replay:
+        """The removal comes before the judge's own edits, as a variant does."""
+        removal = self.ablation.variant(runner, [], self.lists[group])
+        return Replay(replace(runner.judge, edits=()).with_edits(*removal, *runner.judge.edits))
+
+    def _as_edits(self, runner: Runner, pair: Pair, met: list[int]) -> tuple[Contrast, Tensor]:
+        """A variant at all positions runs whole prompts. An edited judge shares their beginning."""
+        prompts, rows = runner.judge.encode(pair), []
+        for group in met:
+            engine = self._edited(runner, group)
+            engine.expect(prompts)
+            rows.append(torch.stack([engine.read(ids, len(ids) - 1).logits for ids in prompts]))
+        intact = (runner.engine.read(ids, len(ids) - 1).logits for ids in prompts)
+        sides = torch.stack(rows, 1)[..., runner.judge.rating_ids].cpu().double()
+        return Contrast(runner.judge, *intact), sides
+
+    def _as_variants(self, runner: Runner, pair: Pair, met: list[int]) -> tuple[Contrast, Tensor]:
+        clean, corrupt = runner.judge.encode(pair)
         if self.clean is None or self.clean[0] != (clean, met):
             self.clean = (clean, met), *self._run(runner, clean, met)
         _, before, clean_shifts = self.clean
         after, corrupt_shifts = self._run(runner, corrupt, met)
         contrast = Contrast(runner.judge, before, after)
-        sides = contrast.clean + clean_shifts, contrast.corrupt + corrupt_shifts
-        ratings = [contrast.measure("expected", logits).numpy() for logits in sides]
-        table = pd.DataFrame(dict(zip(_COLUMNS, [met, *ratings], strict=True)))
-        return table.assign(**contrast.baseline())
+        sides = [contrast.clean + clean_shifts, contrast.corrupt + corrupt_shifts]
+        return contrast, torch.stack(sides)
 
     def _run(self, runner: Runner, ids: list[int], met: list[int]) -> tuple[Tensor, Tensor]:
         variants = [self.ablation.variant(runner, ids, self.lists[n]) for n in met]
