@@ -91,6 +91,21 @@ def test_a_damaged_shard_is_computed_again_and_a_newer_one_refused(
         jl.score(judge, pairs[0])
 
 
+def test_shipping_a_part_keeps_the_other_sweeps(judge, pairs, cache, monkeypatch):
+    folder = cache.parent / "results"
+    jl.score(judge, pairs[0])
+    shipped.ship(shards.Store(cache), "first", folder)
+    monkeypatch.setenv("JUDGELAB_CACHE", str(cache.parent / "other"))
+    jl.lens(judge, pairs[0], min_gap=0)
+    for partial, sweeps, note in (
+        (True, "lens score", "first, then next"),
+        (False, "lens", "next"),
+    ):
+        shipped.ship(shards.Store.default(), "next", folder, partial)
+        assert sorted(p.name.split("-")[0] for p in folder.glob("*.parquet")) == sweeps.split()
+        assert (folder / "provenance.txt").read_text() == f"{note}\n"
+
+
 def test_a_shipped_table_is_used_only_if_a_live_pair_matches(judge, pairs, cache, monkeypatch):
     folder = cache.parent / "results"
     live = jl.score(judge, pairs)

@@ -17,6 +17,7 @@ from judgelab.corpus.public import is_held_out
 from judgelab.corpus.tasks import Item, match
 from judgelab.judges import pocket_multi
 from judgelab.judges.lora import Recipe, fit
+from judgelab.study.profiles import load_profile
 
 ROWS = [("The soup was hot", "It was fine, really", "It was awful, really", 4, 2)]
 QUESTIONS = [questions.Question(f"What is {n}?", f"word{n}", ("other", "else")) for n in "abc"]
@@ -152,6 +153,14 @@ def test_rows_that_share_a_text_are_one_document(tmp_path):
     (path := tmp_path / "mine.csv").write_text("good,bad\na,b\nc,d\ne,f\nb,d\n")
     groups = jl.load_task_pairs("sentiment", path).by_document().values()
     assert list(map(len, groups)) == [3, 1]
+
+
+def test_the_verdicts_task_is_traced_whatever_else_is(judge):
+    smoke = load_profile("smoke")
+    for others, traced in (([], []), ("Entailment", ["entailment"])):
+        profile = replace(smoke, circuits=replace(smoke.circuits, traced=others))
+        study = jl.TaskStudy(profile, judge)
+        assert study.traced == ["sentiment", *traced] and len(study.pairs) == 5
 
 
 def test_a_task_that_is_only_shown_goes_without_a_set_that_is_not_on_the_hub():
