@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -79,10 +80,10 @@ def activations(
     places = {key: n for n, key in enumerate(dict.fromkeys(k for _, keys in groups for k in keys))}
     values = np.empty((len(places), len(chosen), judge.width), np.float32)
     scores, sources = np.empty((len(places), 2)), Counter[str]()
-    # Notebooks that run side by side start at different questions, and so share the work.
-    first = os.getpid() * 61 % max(1, len(groups))
+    # Notebooks that run side by side take the questions in different orders, and so share the work.
+    shuffled = random.Random(os.getpid()).sample(groups, len(groups))
     with progress_bar("activations", len(pairs), progress) as bar:
-        for group, prompts in groups[first:] + groups[:first]:
+        for group, prompts in shuffled:
             document = digest(group[0].document)
             old = store.get(name, document) if keeping else None
             shard = {} if old is None else {row[0]: row for row in old.itertuples(index=False)}
