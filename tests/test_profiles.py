@@ -53,10 +53,11 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
     paper = (DATA / "profiles/paper.toml").read_text(encoding="utf-8")
     paper = re.sub(r"(?m)= (1600|200)$", "= 6", paper.replace("min_gap = 0.05", "min_gap = 0"))
     paper = re.sub(r"\[circuits.sets\][^[]*", "", paper.replace("each = 30", "facts = 6"))
+    paper = re.sub(r"(?m)^sets = \[.*\n", "", paper.replace("answers = 4500", "answers = 8"))
     (tmp_path / "paper.toml").write_text(paper, encoding="utf-8")
 
     out = reproduce(
-        "03,05,06,09,16", str(tmp_path / "paper.toml"), data=str(tmp_path), out=tmp_path / "run"
+        "03,05,06,09,11,16", str(tmp_path / "paper.toml"), data=str(tmp_path), out=tmp_path / "run"
     )
     verdicts = pd.read_csv(out / "verdicts.csv").groupby(["claim", "judge"]).first()
     assert verdicts.verdict["BS8", "themis and prometheus"] == "inconclusive"
@@ -65,6 +66,8 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
     assert "knows 0 facts" in verdicts.reason["JC4", "gemma-3-12b"]
     unrun = verdicts.loc["JC1"].query("verdict == 'not run'")
     assert list(unrun.index) == ["gemma-3-27b", "llama-3.1-8b", "qwen2.5-14b", "qwen2.5-7b"]
+    graders = {"gemma-3-12b": "inconclusive", "llama-3.1-8b": "not run", "qwen3-14b": "not run"}
+    assert verdicts.verdict["UJ1"].to_dict() == graders
     card = pd.read_csv(out / "figures/16_scorecard.csv")
     assert {"this run\nthemis", "this run\nprometheus"} <= set(card)
     assert "Departs from the paper: the pairs are not" in capsys.readouterr().out
