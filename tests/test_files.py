@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import judgelab as jl
-from judgelab.corpus import records
+from judgelab.corpus import tables
 
 ROWS = [
     {
@@ -91,7 +91,8 @@ def test_bump(shared):
     ("name", "content", "message"),
     [
         ("a.csv", None, "There is no file"),
-        ("a.xlsx", b"", "Save it as .json"),
+        ("a.xls", b"", "Save it as .json"),
+        ("a.xlsx", b"", "not a zip file"),
         ("a.json", b"[{", "Cannot read a.json"),
         ("a.json", b"{}", "list of objects"),
         ("a.json", b"[]", "it is empty"),
@@ -99,7 +100,7 @@ def test_bump(shared):
         ("a.json", b'[{"document": "x", "summary": ["y"]}]', "Row 1 of a.json has a list"),
         ("a.jsonl", b'{"document": "x"}\nnope', "line 2 is not JSON"),
         ("a.csv", b"left,right\n1,2", "no header row"),
-        ("a.csv", b"document,summary\nx,y,z", "row 1 has more cells"),
+        ("a.csv", b"document,summary\nx,y,z", "line 2 has more cells"),
         ("a.csv", b"document,summary,Summary\nx,y,z", "two columns"),
         ("a.csv", "document,summary\né,y".encode("latin-1"), "Save it as UTF-8"),
         ("a.csv", b"document,summary\nx," + b"y" * 10_001, "over 10,000 characters"),
@@ -108,7 +109,7 @@ def test_bump(shared):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_file_gets_its_cause(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(records, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(tables, "MAX_BYTES", 20_000)
     if content is not None:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(jl.JudgelabError, match=message):

@@ -9,7 +9,8 @@ from pathlib import Path
 from judgelab.corpus.attacks import CONTROL, Attack, choose_attacks, make_pairs
 from judgelab.corpus.news import NEWS, load_news
 from judgelab.corpus.pairs import Article, Pair, Pairs, digest, usual_criterion
-from judgelab.corpus.records import MAX_TEXT, SUFFIXES, Layout, Record, as_texts, read_records
+from judgelab.corpus.records import MAX_TEXT, Layout, Record, as_texts, read_records
+from judgelab.corpus.tables import SUFFIXES
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 

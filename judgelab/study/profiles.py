@@ -9,7 +9,7 @@ from pathlib import Path
 from judgelab.corpus.answers import Answer, load_answers
 from judgelab.corpus.load import are_authors_files, load_pairs
 from judgelab.corpus.pairs import Pairs
-from judgelab.corpus.records import SUFFIXES
+from judgelab.corpus.tables import SUFFIXES
 from judgelab.corpus.task_pairs import load_task_pairs
 from judgelab.corpus.task_sets import SETS
 from judgelab.corpus.tasks import TASKS, Item, task_named
