@@ -97,7 +97,7 @@ def test_tokens_align_by_the_papers_rule(corrupt, expected):
 def test_every_presets_template_carries_the_criterion(preset):
     template = load_template(PRESETS[preset]["template"])
     for criterion in ("Readability", "Adequacy"):
-        assert template.criteria[criterion] in template.wording(criterion)
+        assert template.criteria[criterion] in template.wording(criterion)[1]
 
 
 def test_a_bfloat16_folder_is_analysed_in_float32(judge, pairs, tmp_path):

@@ -11,6 +11,8 @@ from judgelab.corpus.writer import Writer, write_pairs
 from judgelab.errors import JudgelabError
 from judgelab.files import replacing
 
+_OF_A_PROMPT = ("fields", "rationales")
+
 
 def _check_target(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in (".jsonl", ".json"):
@@ -23,7 +25,8 @@ def save_pairs(pairs: Pairs, path: str | Path, made_by: str = "", overwrite: boo
     """Write a file that `load_pairs` reads, whole or not at all. `made_by` goes in each row."""
     path = Path(path).expanduser()
     _check_target(path, overwrite)
-    rows = [json.dumps(asdict(pair) | {"made_by": made_by}) for pair in pairs]
+    saved = ({k: v for k, v in asdict(pair).items() if k not in _OF_A_PROMPT} for pair in pairs)
+    rows = [json.dumps(row | {"made_by": made_by}) for row in saved]
     text = "\n".join(rows) if path.suffix.lower() == ".jsonl" else "[\n" + ",\n".join(rows) + "\n]"
     with replacing(path) as draft:
         draft.write_text(f"{text}\n", encoding="utf-8")

@@ -7,7 +7,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property
 from typing import overload
@@ -88,6 +88,10 @@ class Pair:
     corrupted: str
     attack: str = "unnamed"
     criterion: str = ADEQUACY
+    fields: tuple[tuple[str, str], ...] = field(default=(), kw_only=True, repr=False)
+    """Names and texts that fill more fields of a prompt."""
+    rationales: tuple[str, str] = field(default=("", ""), kw_only=True, repr=False)
+    """What the judge wrote before its clean and its corrupt rating."""
 
     @cached_property
     def edits(self) -> tuple[Edit, ...]:

@@ -83,8 +83,10 @@ class Judge:
     def prompts(self, pair: Pair) -> tuple[Prompt, Prompt]:
         """The clean and the corrupt prompt."""
         clean, corrupt = (
-            self.prompter.build(pair.document, summary, pair.criterion)
-            for summary in (pair.summary, pair.corrupted)
+            self.prompter.build(pair.document, summary, pair.criterion, pair.fields, rationale)
+            for summary, rationale in zip(
+                (pair.summary, pair.corrupted), pair.rationales, strict=True
+            )
         )
         length = max(len(clean.ids), len(corrupt.ids)) + bool(self.prompter.fork)
         if self.max_tokens and length > self.max_tokens:

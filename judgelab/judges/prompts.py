@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from judgelab.corpus.pairs import ADEQUACY
 from judgelab.errors import JudgelabError
 from judgelab.judges.template import Template
 
 Span = tuple[int, int]
+Fields = Iterable[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Prompt:
         """Positions of the tokens that touch `summary[start:end]`; if it is empty, of the next."""
         inside = [i for i, (a, b) in enumerate(self.spans) if a < end and b > start and start < end]
         return inside or [next(i for i, (_, b) in enumerate(self.spans) if b > start)]
+
+    def summary_tokens(self, summary: str) -> range:
+        first, *rest = self.tokens_in(0, len(summary))
+        return range(first, max([first, *rest]) + 1)
 
 
 class Fork(NamedTuple):
@@ -61,28 +69,46 @@ class Prompter:
 
     @property
     def fork(self) -> Fork | None:
-        return next((Fork(n, *ids) for n, ids in enumerate(self._ratings) if len(ids) == 2), None)
+        forked = [(n, ids) for n, ids in enumerate(self._ratings) if ids[:-1] in self._ratings]
+        return next((Fork(n, *ids) for n, ids in forked), None)
 
-    def build(self, document: str, summary: str, criterion: str) -> Prompt:
-        """The prompt, with exactly one BOS, up to the token before the rating."""
-        text, fields = self._fill(document, summary, criterion)
+    def build(
+        self, document: str, summary: str, criterion: str, fields: Fields = (), rationale: str = ""
+    ) -> Prompt:
+        """The prompt, with exactly one BOS, up to the token before the rating.
+
+        `fields` fill more of the template's braces, and a `rationale` goes before the cue.
+        """
+        text, origin, given = self._fill(document, summary, criterion, fields)
+        given.append((len(text), len(text) + len(rationale)))
+        text += rationale + self.template.cue
         # Tokenise with a rating in place: the cue's last space may belong to the rating's token.
-        encoded = self._encode(text + self.template.words[0], return_offsets_mapping=True)
-        origin = fields["{summary}"][0]
+        ids, spans = self._tokens(text + self.template.words[0], origin, given)
+        size = len(self._ratings[0])
+        if ids[-size:] != self._ratings[0]:
+            raise JudgelabError("The rating merges with the text before it. Use a longer cue.")
+        return Prompt(text, ids[:-size], spans[:-size], origin)
+
+    def opening(self, document: str, summary: str, criterion: str, fields: Fields = ()) -> Prompt:
+        """The prompt with no cue, after which the judge writes freely."""
+        text, origin, given = self._fill(document, summary, criterion, fields)
+        return Prompt(text, *self._tokens(text, origin, given), origin)
+
+    def _tokens(self, text: str, origin: int, given: list[Span]) -> tuple[list[int], list[Span]]:
+        """A special token's string is plain text inside the spans that the user has `given`."""
+        encoded = self._encode(text, return_offsets_mapping=True)
         ids: list[int] = []
         spans: list[Span] = []
         for token, (a, b) in zip(encoded.input_ids, encoded.offset_mapping, strict=True):
             tokens = [token]
-            if token in self._special and any(x < b and a < y for x, y in fields.values()):
+            if token in self._special and any(x < b and a < y for x, y in given):
                 tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
             ids += tokens
             spans += [(a - origin, b - origin)] * len(tokens)
-        if ids[-1] != self.rating_ids[0]:
-            raise JudgelabError("The rating merges with the summary's end. Use a longer cue.")
         bos = self.tokenizer.bos_token_id
         if bos is not None and ids[0] != bos:
-            ids, spans = [bos, *ids], [(-origin, -origin), *spans]
-        return Prompt(text, ids[:-1], spans[:-1], origin)
+            return [bos, *ids], [(-origin, -origin), *spans]
+        return ids, spans
 
     def word_id(self, word: str) -> int | None:
         """The token of a word in running text (mind its leading space), or None if it has more."""
@@ -109,39 +135,60 @@ class Prompter:
 
     @cached_property
     def _ratings(self) -> list[list[int]]:
-        """Each rating's tokens. One rating may have two, if it starts as another does."""
-        text, _ = self._fill("Text.", "Text.", next(iter(self.template.criteria), ADEQUACY))
+        """Each rating's tokens. Words may have any number, if each starts with one of its own.
+
+        Otherwise one rating may have two, if it starts as another does.
+        """
+        criterion = next(iter(self.template.criteria), ADEQUACY)
+        text = self._fill("Text.", "Text.", criterion)[0] + self.template.cue
         encoded = [self._encode(text + word).input_ids for word in self.template.words]
         shared = min(len(commonprefix(encoded)), min(map(len, encoded)) - 1)
         ratings = [ids[shared:] for ids in encoded]
+        if self.template.answers and len({ids[0] for ids in ratings}) == len(ratings):
+            return ratings
         fork = next((ids for ids in ratings[1:] if len(ids) == 2 and ids[:1] in ratings), None)
         for word, ids in zip(self.template.words, ratings, strict=True):
             if (len(ids) != 1 and ids != fork) or ratings.count(ids) > 1:
                 raise JudgelabError(
-                    f"The rating {word} is not a single token of its own for this judge. "
-                    "Use a template whose ratings are short words, or numbers up to 10."
+                    f"The rating {word} is not a single token of its own for this judge. Use a "
+                    "template whose ratings are words that start differently, or numbers up to 10."
                 )
         return ratings
 
-    def _fill(self, document: str, summary: str, criterion: str) -> tuple[str, dict[str, Span]]:
-        """The text, and where the user's texts lie in it. They go in last, so they stay text."""
-        frame = self.template.wording(criterion)
-        if self.template.chat:
-            if not self.tokenizer.chat_template:
-                raise JudgelabError("This judge has no chat format. Use template='plain'.")
-            turns = [
-                {"role": role, "content": example[key]}
-                for example in self.template.examples
-                for role, key in (("user", "user"), ("assistant", "reply"))
-            ]
-            turns.append({"role": "user", "content": frame})
-            frame = self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
-        values = {"{document}": document, "{summary}": summary}
-        text, fields = "", {}
-        for part in re.split(r"(\{document\}|\{summary\})", frame):
+    def _fill(
+        self, document: str, summary: str, criterion: str, fields: Fields = ()
+    ) -> tuple[str, int, list[Span]]:
+        """The text before the cue, the summary's place in it, and all the user's texts' spans.
+
+        Those texts go in last, so they stay text.
+        """
+        values = {f"{{{name}}}": value for name, value in fields}
+        values |= {"{document}": document, "{summary}": summary}
+        text, origin, given = "", 0, []
+        for part in re.split(f"({'|'.join(map(re.escape, values))})", self._frame(criterion)):
             if part in values:
-                fields[part] = (len(text), len(text) + len(values[part]))
+                given.append((len(text), len(text) + len(values[part])))
+            if part == "{summary}":
+                origin = len(text)
             text += values.get(part, part)
-        return text + self.template.cue, fields
+        return text, origin, given
+
+    def _frame(self, criterion: str) -> str:
+        system, prompt = self.template.wording(criterion)
+        if not self.template.chat:
+            return f"{system}\n\n{prompt}" if system else prompt
+        if not self.tokenizer.chat_template:
+            raise JudgelabError("This judge has no chat format. Use a template without chat.")
+        turns = [("system", system)] * bool(system)
+        for example in self.template.examples:
+            turns += [("user", example["user"]), ("assistant", example["reply"])]
+        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", prompt)]]
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        except TemplateError as error:
+            raise JudgelabError(
+                f"This judge's chat format refuses the template ({error}). If it has a system "
+                "message, move that into the prompt."
+            ) from None

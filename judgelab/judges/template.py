@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
 FOLDER = DATA / "templates"
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Template:
     any other brace is plain text. `cue` ends the prompt, so that the next token is one of
     `ratings`. With `chat`, the prompt is the user's turn and the cue starts the reply, and
     each of `examples` is an earlier turn of the `user` and its `reply`. `answers` gives the word
-    that stands for each rating, where that is not its number.
+    that stands for each rating, where that is not its number. `system` comes before all else, as
+    a system turn or, without `chat`, as a paragraph.
     """
 
     prompt: str
@@ -30,11 +34,14 @@ class Template:
     criteria: dict[str, str] = field(default_factory=dict)
     examples: list[dict[str, str]] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)
+    system: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.prompt, str) and isinstance(self.cue, str) and self.cue):
-            raise ValueError("prompt and cue must be text")
-        if self.prompt.count("{summary}") != 1:
+        if not all(isinstance(text, str) for text in (self.prompt, self.cue, self.system)):
+            raise ValueError("prompt, cue and system must be text")
+        if not (self.cue or self.chat):
+            raise ValueError("the cue may be empty only with chat = true")
+        if self.prompt.count("{summary}") != 1 or "{summary}" in self.system:
             raise ValueError("the prompt must hold {summary} exactly once")
         if any(not self.chat or set(turn) != {"user", "reply"} for turn in self.examples):
             raise ValueError("examples need chat = true, and each a user and a reply")
@@ -51,29 +58,47 @@ class Template:
         """How the judge writes each rating."""
         return self.answers or [str(rating) for rating in self.ratings]
 
-    def wording(self, criterion: str) -> str:
-        """The prompt for one criterion, with `{document}` and `{summary}` still to fill."""
-        if "{definition}" in self.prompt and criterion not in self.criteria:
+    @property
+    def key(self) -> str:
+        """All that it holds, for the store."""
+        return repr(self) + self.system
+
+    def wording(self, criterion: str) -> tuple[str, str]:
+        """The system message and the prompt for one criterion, with the texts still to fill."""
+        if "{definition}" in self.system + self.prompt and criterion not in self.criteria:
             raise JudgelabError(
                 f"The template does not define the criterion {criterion!r}. Use "
                 f"{' or '.join(self.criteria) or 'another template'}, or add it under [criteria]."
             )
         definition = self.criteria.get(criterion, "")
-        return self.prompt.replace("{definition}", definition).replace("{criterion}", criterion)
+        system, prompt = (
+            text.replace("{definition}", definition).replace("{criterion}", criterion)
+            for text in (self.system, self.prompt)
+        )
+        return system, prompt
 
 
 def load_template(source: str | Path | Template, folder: Path = FOLDER) -> Template:
     """A bundled template by name, or the user's own by path."""
     if isinstance(source, Template):
         return source
+    return read_template(source, lambda settings: Template(**settings), folder)
+
+
+def read_template(
+    source: str | Path, build: Callable[[dict[str, Any]], Built], folder: Path = FOLDER
+) -> Built:
+    """What `build` makes of a template file's settings, with its errors put in the file's name."""
     bundled = {path.stem: path for path in sorted(folder.glob("*.toml"))}
-    path = bundled.get(str(source), Path(source))
+    path = bundled.get(str(source), Path(source).expanduser())
     if not path.is_file():
         raise JudgelabError(
             f"No template {str(source)!r}. Name a TOML file, or one of {', '.join(bundled)}."
         )
     try:
-        return Template(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return build(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except JudgelabError:
+        raise
     except (ValueError, TypeError) as error:
         model = bundled.get("plain") or max(bundled.values())
         raise JudgelabError(

@@ -75,7 +75,7 @@ def inject(
                 rows.append((n, by, side, given[by], *values))
         return pd.DataFrame(rows, columns=_COLUMNS).assign(**contrast.baseline())
 
-    settings = {"version": 1, "groups": lists, "donor": repr(donor.template), **named.settings}
+    settings = {"version": 1, "groups": lists, "donor": donor.template.key, **named.settings}
     method = Method("inject", settings, _COLUMNS, compute)
     rows = sweep(method, recipient, pairs, "expected", min_gap, engine, progress)
     return rows[LABELS].assign(

@@ -135,7 +135,7 @@ class BiasStudy(BaseStudy):
             return table.assign(**dict(zip(checks, self._witness, strict=True)))
 
         asked = (
-            repr(self.judge.template),
+            self.judge.template.key,
             self.judge.encode(self.pairs[0]),
             choose_engine(self.judge, None),
         )

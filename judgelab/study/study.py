@@ -68,7 +68,7 @@ class Study(BaseStudy):
         if self.judge.origin == "pocket" and source in NEWS and not self.profile.held_out:
             self._cautions.append("pocket was trained on these articles.")
 
-        readers = {repr(j.template): j for j in map(self.judge_for, METHODS)}.values()
+        readers = {j.template.key: j for j in map(self.judge_for, METHODS)}.values()
         self.too_long = self.loaded.where(lambda pair: not all(j.fits(pair) for j in readers))
         unfit = {pair.id for pair in self.too_long}
         errors = self.loaded.where(lambda pair: pair.id not in unfit and pair.attack != HARMLESS)

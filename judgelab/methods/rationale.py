@@ -1,0 +1,75 @@
+"""Let a judge write its rationale, up to the cue, so that it can be read at its rating.
+
+Each side of a pair gets its own rationale, written greedily. Every method then holds it fixed: a
+patch can change how the judge reads its rationale, but not what it wrote.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from judgelab.corpus.pairs import Pair, Pairs, digest
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.methods.sweep import progress_bar
+from judgelab.store.shards import Store
+
+
+def with_rationales(
+    judge: Judge, pairs: Iterable[Pair], tokens: int, *, progress: bool = True
+) -> tuple[Pairs, dict[str, bool]]:
+    """The pairs with `rationales` of at most that many tokens.
+
+    Also gives, for each distinct prompt, whether the judge came to the cue by itself.
+    """
+    if judge.edits:
+        raise JudgelabError(f"{judge.name} has lasting edits, which a rationale would not carry.")
+    pairs, store = Pairs(pairs), None if judge.has_user_hooks() else Store.default()
+    name = f"rationale-{digest(judge.fingerprint(), judge.template.cue, tokens)}"
+    written: dict[str, tuple[str, bool]] = {}
+
+    def rationale(pair: Pair, summary: str) -> str:
+        ids = judge.prompter.opening(pair.document, summary, pair.criterion, pair.fields).ids
+        if (key := digest(ids)) not in written:
+            if (table := store.get(name, key) if store else None) is None:
+                table = pd.DataFrame([_write(judge, ids, tokens)], columns=["text", "ended"])
+                if store:
+                    store.put(name, key, table)
+            written[key] = table.text[0], bool(table.ended[0])
+        return written[key][0]
+
+    done = [
+        replace(pair, rationales=(rationale(pair, pair.summary), rationale(pair, pair.corrupted)))
+        for pair in progress_bar("rationales", len(pairs), progress, pairs)
+    ]
+    return Pairs(done), {key: ended for key, (_, ended) in written.items()}
+
+
+def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
+    cue, prompt = judge.template.cue, torch.tensor([ids], device=judge.model.device)
+
+    def reply(run: torch.Tensor) -> str:
+        """Decoded after the prompt's end, since a tokenizer may drop a text's first space."""
+        end, whole = (
+            judge.tokenizer.decode(part, skip_special_tokens=True)
+            for part in (ids[-1:], run[0, len(ids) - 1 :])
+        )
+        return whole.removeprefix(end)
+
+    def at_cue(run: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return torch.tensor([cue.strip() in reply(run)], device=run.device)
+
+    run = judge.model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        repetition_penalty=1.0,
+        max_new_tokens=tokens,
+        pad_token_id=0,  # one prompt is never padded
+        stopping_criteria=[at_cue],
+    )
+    text, found, _ = reply(run).partition(cue.strip())
+    lead = cue[: len(cue) - len(cue.lstrip())]
+    return text.removesuffix(lead) + "\n" * (not found and not lead), bool(found)
