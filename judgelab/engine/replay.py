@@ -183,7 +183,7 @@ class Replay:
         stream = out = self.blocks.embed([max(token, ~token) for token in tokens])
         last = [place for place, token in enumerate(tokens) if token < 0]
         rotations = self.blocks.rotations(stream, tree.positions[nodes.start : nodes.stop])
-        sight = Sight(tree.distances(nodes).to(stream.device))
+        sight = self._sight(tree.distances(nodes).to(stream.device))
         places = [node - nodes.start for node in kept if node in nodes]
         keep = torch.tensor(places, dtype=torch.long, device=stream.device)
         outputs, streams = [], [stream[:, keep]]
@@ -197,9 +197,18 @@ class Replay:
             if _kind(step) != "head":
                 stream = stream + out
             if _kind(step) == "mlp":
-                streams.append(stream.index_select(1, keep))
+                written, stream = self._leaving(step // len(PARTS), stream, nodes.stop)
+                streams.append(written.index_select(1, keep))
         by_part = [outputs[first :: len(PARTS)] for first in range(len(PARTS))]
         return [torch.cat(layers) for layers in (*by_part, streams)]
+
+    def _sight(self, distances: Tensor) -> Sight:
+        """For `Faulty`, which hides some keys."""
+        return Sight(distances)
+
+    def _leaving(self, layer: int, stream: Tensor, stop: int) -> tuple[Tensor, Tensor]:
+        """A block's output at the nodes up to `stop`, and the next one's input. For `Faulty`."""
+        return stream, stream
 
     def _tail(self, stream: Tensor, start: int) -> tuple[list, Sight]:
         """The rotations and sight of a stream that runs from position `start` on."""
