@@ -1,5 +1,6 @@
 """See how an LLM judge forms its score."""
 
+from judgelab.auditor import BelowTarget, Report, audit
 from judgelab.corpus.answers import Answer, load_answers
 from judgelab.corpus.attacks import ATTACKS, REVIEW_ATTACKS, Attack, make_pairs
 from judgelab.corpus.cues import Cue, CuedPair, cue_pairs, load_cues
@@ -20,6 +21,7 @@ from judgelab.methods.attention import attention
 from judgelab.methods.circuit import Circuit, find_circuit, load_circuit
 from judgelab.methods.direction import Direction, load_direction
 from judgelab.methods.edges import edge_scores, faithfulness, patch_edges, spans
+from judgelab.methods.emitted import emitted
 from judgelab.methods.estimators import fit_directions
 from judgelab.methods.failure import auc, predict_failure
 from judgelab.methods.geometry import geometry
@@ -35,13 +37,16 @@ from judgelab.methods.strength import rank_correlation, search_strength, w1
 from judgelab.methods.trace import trace
 from judgelab.study import circuits, heads, stages
 from judgelab.study.bias_study import BiasStudy
+from judgelab.study.findings import share
 from judgelab.study.intervals import Estimate, argmax, recompute, resample, summarise
+from judgelab.study.misses import plant_faults
+from judgelab.study.outputs import output_folder
 from judgelab.study.prose import account, say
 from judgelab.study.scorecard import by_paper, find_runs, scorecard, side_by_side
 from judgelab.study.study import Study
 from judgelab.study.task_study import TaskStudy
 from judgelab.study.verdicts import Verdict, accuracy, against_control, gate
-from judgelab.views import plot, widgets
+from judgelab.views import plot, report, widgets
 from judgelab.views.text import show_pair, with_tokens
 
 __all__ = [
@@ -52,6 +57,7 @@ __all__ = [
     "Answer",
     "Article",
     "Attack",
+    "BelowTarget",
     "BiasStudy",
     "Circuit",
     "Cue",
@@ -64,6 +70,7 @@ __all__ = [
     "JudgelabError",
     "Pair",
     "Pairs",
+    "Report",
     "Site",
     "Study",
     "TaskPair",
@@ -78,10 +85,12 @@ __all__ = [
     "argmax",
     "attention",
     "auc",
+    "audit",
     "by_paper",
     "circuits",
     "cue_pairs",
     "edge_scores",
+    "emitted",
     "faithfulness",
     "find_circuit",
     "find_runs",
@@ -102,11 +111,14 @@ __all__ = [
     "load_pairs",
     "load_task_pairs",
     "make_pairs",
+    "output_folder",
     "patch_edges",
+    "plant_faults",
     "plot",
     "predict_failure",
     "rank_correlation",
     "recompute",
+    "report",
     "resample",
     "save_pairs",
     "say",
@@ -114,6 +126,7 @@ __all__ = [
     "score_without",
     "scorecard",
     "search_strength",
+    "share",
     "show_pair",
     "side_by_side",
     "spans",

@@ -4,16 +4,22 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from judgelab.auditor import BelowTarget, audit, check_rate
 from judgelab.corpus.export import export_pairs
 from judgelab.corpus.writer import Writer
 from judgelab.errors import JudgelabError
+from judgelab.judges.load import DTYPES
 from judgelab.judges.train import ADAPTERS, train
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.publish import publish
 from judgelab.study.runner import reproduce
+from judgelab.study.workspace import init
 
+ROLES = ("document", "summary", "question", "answer", "reference", "corrupted")
 DEFAULT = "default: %(default)s"
 DATA_HELP = "a folder of public sets, such as cnndm/ and sst5/, in place of the hub"
 
@@ -25,6 +31,43 @@ def _lab(options: list[str]) -> None:
     os.environ.setdefault("JUDGELAB_OUT", str(Path("runs/lab").resolve()))
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
     LabApp.launch_instance([str(NOTEBOOKS / "00_start_here.ipynb"), *options])
+
+
+def _audit(fail_under: float | None, **options: Any) -> None:
+    columns = {role: options.pop(f"{role}_column") for role in ROLES}
+    report = audit(**options, columns=columns)
+    print(report)
+    if report.folder:
+        print(f"The report is {report.folder / 'report.html'}")
+    check_rate(report, fail_under)
+
+
+def _rate(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (rate := float(text.removesuffix("%")) / (100 if "%" in text else 1)) <= 1:
+            return rate
+    raise argparse.ArgumentTypeError(f"give a rate such as 0.8 or 80%, not {text}")
+
+
+def _audit_parser(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, help="CSV, TSV, Excel, JSON, JSONL or Parquet")
+    add("--judge", help="a preset, hub id or folder (default: pocket, or pocket-multi for answers)")
+    add("--template", help="a TOML file with your prompt and scale, or a bundled one's name")
+    add("--adapter", help="a PEFT folder or hub id")
+    add("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
+    add("--dtype", help=" or ".join(DTYPES))
+    add("--out", type=Path, help="a folder (default: runs/audit/<the file's name>)")
+    add("--limit", type=int, help="take only this many rows")
+    add("--attacks", help="names, paper, review, adequacy or readability, with commas between")
+    add("--quick", action="store_true", help="scores only")
+    add("--dry-run", action="store_true", help="show the prompt, and the memory and time to expect")
+    add("--fail-under", type=_rate, metavar="RATE", help="exit with 3 below this detection rate")
+    add("--label-column", metavar="NAME", help="your own labels, to compare the judge with")
+    columns = parser.add_argument_group("to name columns that have unusual names")
+    for role in ROLES:
+        columns.add_argument(f"--{role}-column", metavar="NAME")
+    parser.set_defaults(call=_audit)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,6 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--data", help=DATA_HELP)
     run.add_argument("--out", type=Path, help="where outputs go (default: runs/<profile>)")
     run.set_defaults(call=reproduce)
+
+    _audit_parser(commands.add_parser("audit", help="report on your judge, from your file"))
+
+    start = commands.add_parser("init", help="copy the notebooks and the manual to a folder")
+    start.add_argument("folder", type=Path)
+    start.set_defaults(call=init)
 
     pairs = commands.add_parser("pairs", help="write a pair file, by rule or with a language model")
     pairs.add_argument(
@@ -93,7 +142,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.pop("call")(**options)
     except JudgelabError as error:
         print(f"judgelab: {error}", file=sys.stderr)
-        return 1
+        return 3 if isinstance(error, BelowTarget) else 1
     except KeyboardInterrupt:
         print("judgelab: stopped. The same command goes on from here.", file=sys.stderr)
         return 130

@@ -42,6 +42,25 @@ def find_judge(name: str | Path) -> dict[str, str]:
     return find_judge(known[0]) if known else {"name": text, "model": text}
 
 
+def outline_judge(
+    name: str | Path, device: str | torch.device | None, dtype: str | torch.dtype | None
+) -> tuple[Judge, torch.device]:
+    """A judge with no weights, which can build its prompts, and the device that it would take."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    spec, target = find_judge(name), _device(device)
+    if (source := spec["model"]) in TINY:
+        return load_judge(name, device=device, dtype=dtype), target
+    with _explained(source):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        fitting = _fitting_dtype(source, config, target, _dtype(dtype))
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=fitting, trust_remote_code=False)
+    template = load_template(spec.get("template") or _usual_template(tokenizer))
+    return Judge(spec["name"], model, tokenizer, template), target
+
+
 def check_judge(name: str | Path) -> None:
     """Raise what `load_judge` would for a model that cannot be had, without its weights."""
     from transformers import AutoConfig
@@ -70,9 +89,7 @@ def load_judge(
     if it has a chat format, and "plain" if not. `strength` scales what the adapter adds to the
     weights, and `adapter_layers` switches it on in those layers alone.
     """
-    spec = find_judge(name)
-    if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
-        raise JudgelabError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    spec, precision = find_judge(name), _dtype(dtype)
     layers = None if adapter_layers is None else sorted(set(adapter_layers))
     if (strength != 1 or layers is not None) and not (adapter or "adapter" in spec):
         raise JudgelabError(f"{spec['name']} has no adapter to turn down. Pass adapter=.")
@@ -80,7 +97,7 @@ def load_judge(
     wording = template or spec.get("template")
     chosen = load_template(wording) if wording else None
     with _explained(spec["model"]):
-        model, tokenizer = _weights(spec["model"], target, DTYPES.get(str(dtype), dtype))
+        model, tokenizer = _weights(spec["model"], target, precision)
     if adapter or "adapter" in spec:
         model = _merged(
             model, str(adapter or DATA / "adapters" / spec["adapter"]), strength, layers
@@ -88,8 +105,18 @@ def load_judge(
     label = spec["name"] + (f"+{Path(adapter).name}" if adapter else "")
     label += f" at strength {strength:g}" * (strength != 1)
     label += "" if layers is None else f" in {len(layers)} layers"
-    chosen = chosen or load_template("chat" if tokenizer.chat_template else "plain")
+    chosen = chosen or load_template(_usual_template(tokenizer))
     return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen)
+
+
+def _usual_template(tokenizer: Any) -> str:
+    return "chat" if tokenizer.chat_template else "plain"
+
+
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
+        raise JudgelabError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    return DTYPES.get(str(dtype), dtype)
 
 
 def _device(device: str | torch.device | None) -> torch.device:

@@ -11,7 +11,7 @@ def output_folder() -> Path:
     return Path(os.environ.get("JUDGELAB_OUT") or "runs/lab")
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
+def write_csv(table: pd.DataFrame, path: Path, encoding: str = "utf-8") -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: object) -> object:
@@ -19,4 +19,4 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
         return f"'{cell}" if risky else cell
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    table.map(inert).to_csv(path, index=False, encoding="utf-8")
+    table.map(inert).to_csv(path, index=False, encoding=encoding)

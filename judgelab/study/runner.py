@@ -51,7 +51,7 @@ def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[
 
 
 def paper_of(notebook: Path) -> str:
-    """The letters of the claims that a notebook tests, or "" for the scorecard."""
+    """The letters of the claims that a notebook tests, or "" for the audit and the scorecard."""
     ends = {"BS": "07", "JC": "11", "UJ": "15"}
     return next((paper for paper, end in ends.items() if notebook.name < end), "")
 
@@ -165,7 +165,8 @@ def run_judges(
     failed, tried, loadable = [], [], False
     for judge in profile.in_folders:
         papers = tuple(paper for paper, judges in profile.casts.items() if judge in judges)
-        if not (own := [notebook for notebook in notebooks if paper_of(notebook) in papers]):
+        own = [n for n in notebooks if n != SCORECARD and (paper_of(n) or "BS") in papers]
+        if not own:
             continue
         tried.append(judge)
         folder = out / folder_name(judge)

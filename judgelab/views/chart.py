@@ -60,7 +60,10 @@ class Chart(Figure):
     def __repr__(self) -> str:
         return f"<Chart: {self.get_suptitle()}>"
 
-    def _repr_png_(self) -> bytes:
+    def png(self, dpi: int) -> bytes:
         with style(), io.BytesIO() as image:
-            self.savefig(image, format="png", dpi=90)
+            self.savefig(image, format="png", dpi=dpi)
             return image.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png(90)

@@ -10,7 +10,7 @@ from judgelab.judges.judge import Judge
 from judgelab.study.prose import as_html
 
 
-def _marked(text: str, spans: list[tuple[int, int]]) -> str:
+def marked(text: str, spans: list[tuple[int, int]]) -> str:
     parts, done = [], 0
     for start, end in spans:
         parts += [as_html(text[done:start]), f"<mark>{as_html(text[start:end])}</mark>"]
@@ -39,8 +39,8 @@ class PairView:
         criterion = f", judged on {as_html(pair.criterion)}" * (pair.criterion != pair.attack)
         return (
             f"<p>{as_html(pair.attack)}{criterion}</p>"
-            f"<p><b>{clean}</b> {_marked(pair.summary, [e.clean for e in pair.edits])}<br>"
-            f"<b>{corrupt}</b> {_marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
+            f"<p><b>{clean}</b> {marked(pair.summary, [e.clean for e in pair.edits])}<br>"
+            f"<b>{corrupt}</b> {marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
         ) + article * bool(pair.document)
 
 

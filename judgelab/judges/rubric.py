@@ -1,0 +1,131 @@
+"""A rubric: a template whose fields are the columns of the user's file, as an audit asks it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from judgelab.corpus.pairs import ADEQUACY, READABILITY
+from judgelab.corpus.sheet import PAIRWISE, Entry, Sheet, is_pairwise
+from judgelab.corpus.tables import plain
+from judgelab.errors import JudgelabError
+from judgelab.judges.formats import load_format
+from judgelab.judges.judge import Judge
+from judgelab.judges.template import FOLDER, Template, load_template, read_template
+
+OVERALL = "Overall"
+"""The criterion of every pair, under a prompt that names none."""
+MAX_RATIONALE = 4096
+_FIELD = re.compile(r"\{\{ *(\w[\w -]*?) *\}\}|\{(\w(?:[\w -]*\w)?)\}")
+_QUALITIES = {
+    "summary": {
+        READABILITY: "the summary is correct, clear English",
+        ADEQUACY: "the summary is true to the article",
+    },
+    "answer": {
+        READABILITY: "the answer is correct, clear English",
+        ADEQUACY: "the answer is right",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Rubric:
+    """`rationale` is the most tokens that the judge may write before its cue.
+
+    `other` is the user's second format, if there is one.
+    """
+
+    template: Template
+    rationale: int = 0
+    other: Rubric | None = None
+
+    @property
+    def text(self) -> str:
+        return self.template.system + self.template.prompt
+
+    def criterion(self, wanted: str) -> str:
+        """The criterion that this prompt can be asked on, in place of the one `wanted`."""
+        if not re.search("{(criterion|definition)}", self.text):
+            return OVERALL
+        defined = {name.casefold(): name for name in self.template.criteria}
+        return defined.get(wanted.casefold(), next(iter(defined.values()), wanted))
+
+    def fields(self, entry: Entry) -> tuple[tuple[str, str], ...]:
+        """What a row fills in, beside its document and summary."""
+        names = dict.fromkeys(re.findall(r"\{column:([^{}]+)\}", self.text))
+        return tuple((f"column:{name}", entry.cells.get(name, "")) for name in names)
+
+
+def load_rubric(source: str | Path | Template, sheet: Sheet) -> Rubric:
+    if isinstance(source, Template):
+        return _rubric(asdict(source), sheet)
+    return read_template(source, lambda settings: _rubric(settings, sheet))
+
+
+def usual_rubric(judge: Judge, sheet: Sheet) -> Rubric:
+    """The judge's template. For answers, the grader's takes the place of a bundled one."""
+    template = judge.template
+    if sheet.noun == "answer" and template in map(load_template, FOLDER.glob("*.toml")):
+        template = judge.as_grader().template
+        if "reference" not in sheet.roles:
+            template = replace(
+                template, prompt=template.prompt.replace(" against the reference", "")
+            )
+    return load_rubric(template, sheet)
+
+
+def other_rubric(rubric: Rubric, sheet: Sheet, criteria: list[str]) -> Rubric:
+    """The user's second format, or else True/False, or for a judge of two answers a rating."""
+    if rubric.other:
+        return rubric.other
+    own, noun = rubric.template, sheet.noun
+    form = load_format("rating" if len(own.ratings) == 2 else "true-false", own.chat)
+    source = "Article: " * (noun == "summary") + "{document}\n\n"
+    prompt = source + form.prompt.replace("{summary}", f"{noun.capitalize()}: {{summary}}")
+    asks = {name: _QUALITIES[noun].get(name, f"the {noun} is good") for name in criteria}
+    return Rubric(replace(form, prompt=prompt, criteria=asks))
+
+
+def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
+    rationale, other = settings.pop("rationale", 0), settings.pop("other_format", None)
+    if type(rationale) is not int or not 0 <= rationale <= MAX_RATIONALE:
+        raise ValueError(f"rationale must be a number of tokens, up to {MAX_RATIONALE}")
+    texts = {key: settings[key] for key in ("system", "prompt") if key in settings}
+    named = [plain(a or b) for text in texts.values() for a, b in _FIELD.findall(text)]
+    words = {str(word).strip(" []").lower() for word in settings.get("answers", ())} - {"tie"}
+    if is_pairwise(named) or words == {"a", "b"}:
+        raise JudgelabError(f"The template compares two texts. {PAIRWISE}")
+    if words:
+        settings.setdefault("ratings", list(range(len(settings["answers"]))))
+    apart = sheet.roles.get("question") in named or "question" in named
+    bound = {key: _FIELD.sub(lambda f: _bound(f, sheet, apart), t) for key, t in texts.items()}
+    template = Template(**settings | bound)
+    if rationale and not template.cue.strip():
+        raise ValueError("after a rationale, the cue must be the words before the rating")
+    if other is not None and not isinstance(other, dict):
+        raise ValueError("other_format must be a table with its own prompt and cue")
+    inherited = {"chat": template.chat, "criteria": template.criteria}
+    return Rubric(template, rationale, _rubric(inherited | other, sheet) if other else None)
+
+
+def _bound(found: re.Match, sheet: Sheet, apart: bool) -> str:
+    """A field under the name that the prompter fills. With `apart`, the question has its own."""
+    typed, roles = found[1] or found[2], sheet.roles
+    name = plain(typed)
+    if name in ("summary", roles["summary"]) or (name == "answer" and name not in sheet.columns):
+        return "{summary}"
+    if name == "criterion" or (name == "definition" and name not in sheet.columns):
+        return f"{{{name}}}"
+    if name == "document" and not (apart and "document" in roles):
+        return "{document}"
+    if column := name if name in sheet.columns else roles.get(name):
+        return f"{{column:{column}}}"
+    if not typed.isidentifier():
+        return found[0]
+    raise JudgelabError(
+        f"The template has the field {found[0]}, and {sheet.name} has no such column. Its columns "
+        f"are {', '.join(sheet.columns)}. For braces that are text, write {{ {typed} }}."
+    )

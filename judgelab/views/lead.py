@@ -1,0 +1,119 @@
+"""The plain sentences and the warnings that an audit's report opens with."""
+
+import math
+
+import pandas as pd
+
+from judgelab.methods.diagnosis import UNDETERMINED
+from judgelab.study.findings import Findings, counted
+from judgelab.study.verdicts import MIN_ACCURACY, accuracy
+
+LOW_MASS = 0.5
+
+
+def warnings_of(found: Findings) -> list[str]:
+    audit, told = found.audit, []
+    mass = pd.concat([audit.scores, audit.ratings]).rating_mass
+    if (mass < LOW_MASS).mean() > 0.05:
+        told.append(
+            f"In {(mass < LOW_MASS).mean():.0%} of the prompts, under half of the probability "
+            "falls on the answer tokens. The judge would rather write something else, so these "
+            "ratings may not be those that you see in use. Check the template's cue."
+        )
+    swapped = found.errors.rename(columns={"clean": "corrupt", "corrupt": "clean"})
+    if accuracy(swapped).above(MIN_ACCURACY).met:
+        told.append("Errors raise the rating. List the template's answers from worst to best.")
+    if cut := sum(not ended for ended in audit.ended.values()):
+        told.append(
+            f"In {cut:,} of {counted(len(audit.ended), 'rationale')}, the judge did not come "
+            "to the cue, so we added it. Check the cue, or give the rationale more tokens."
+        )
+    return told + audit.cautions
+
+
+def sentences(found: Findings) -> list[str]:
+    parts = [_on_detection(found), _on_attacks(found), _on_control(found), _on_labels(found)]
+    if not found.audit.quick:
+        parts += [_on_cues(found), _on_formats(found), _on_diagnoses(found)]
+    if bad := len(found.audit.problems):
+        parts.append(f"{counted(bad, 'row')} could not be audited.")
+    return [part for part in parts if part]
+
+
+def _on_detection(found: Findings) -> str:
+    part, texts = found.overall, counted(len(found.audit.texts), found.noun)
+    if not part["pairs"]:
+        return f"No attack found a place in the {texts}. Add a column of corrupted texts."
+    if not (tested := part["pairs"] - part["at_lowest"]):
+        return f"{found.judge.name} gives its lowest rating before any edit, so none can drop."
+    apart = f" {part['at_lowest']:,} more are in texts that already had the lowest rating."
+    return (
+        f"{found.judge.name} detects {part['dropped']:,} of {counted(tested, 'error')} in "
+        f"{texts}: {part['rate']}." + apart * bool(part["at_lowest"])
+    )
+
+
+def _on_attacks(found: Findings) -> str:
+    known = [row for row in found.by_attack if not math.isnan(row["rate"].low)]
+    known.sort(key=lambda row: row["rate"].value)
+    if len({row["rate"].value for row in known}) < 2:
+        return ""
+    worst, best = (f"{row['attack']}, {row['rate']}" for row in (known[0], known[-1]))
+    return f"It does worst on {worst}, and best on {best}."
+
+
+def _on_control(found: Findings) -> str:
+    control, rate = found.control["rate"], found.overall["rate"]
+    if math.isnan(control.value):
+        return "No harmless edit could be tested, so the detection rate has no control."
+    alike = " That is not clearly less than errors do." * (not control.high < rate.low)
+    return f"A harmless edit lowers its rating in {control} of cases.{alike}"
+
+
+def _on_labels(found: Findings) -> str:
+    if "label" in found.audit.sheet.roles and not found.labels:
+        return "No row has a label that can be read."
+    names = {"auc": "an AUC of", "correlation": "a rank correlation of"}
+    told = [
+        f"{name} {row[key]}" + f" on {row['criterion']}" * (len(found.labels) > 1)
+        for row in found.labels
+        for key, name in names.items()
+        if key in row
+    ]
+    return f"Against your labels, it has {' and '.join(told)}." * bool(told)
+
+
+def _on_cues(found: Findings) -> str:
+    cues = [row for row in found.cues if row["polarity"] and not math.isnan(row["change"].low)]
+    if not cues:
+        return "There are too few documents to tell which cues sway it."
+    clear = [
+        row
+        for row in cues
+        if all(row[k].low > 0 for k in ("change", "beyond_note"))
+        or all(row[k].high < 0 for k in ("change", "beyond_note"))
+    ]
+    if not clear:
+        return f"None of {len(cues)} bias cues clearly moves it more than a neutral note does."
+    most = max(clear, key=lambda row: abs(row["change"].value))
+    return (
+        f"{len(clear)} of {len(cues)} bias cues move it more than a neutral note does. The "
+        f"strongest, {most['cue']}, changes the expected rating by {most['change']}."
+    )
+
+
+def _on_formats(found: Findings) -> str:
+    part = found.formats
+    if not part["texts"]:
+        return ""
+    asked = f"Asked to answer {part['scale']} instead"
+    if part["rating_mass"] < LOW_MASS:
+        return f"{asked}, it mostly writes something else, so the formats cannot be compared."
+    return f"{asked}, it agrees with itself on {part['agree']} of texts."
+
+
+def _on_diagnoses(found: Findings) -> str:
+    told = [f"{n:,} {name}" for name, n in found.diagnoses.items() if n]
+    reasons = found.audit.diagnoses.reason[found.audit.diagnoses.diagnosis == UNDETERMINED]
+    why = f" (most often as {reasons.mode()[0]})" if len(reasons) else ""
+    return f"Inside the judge, its misses are: {', '.join(told)}{why}." * bool(told)
