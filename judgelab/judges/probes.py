@@ -53,9 +53,9 @@ class Probes:
     def errors(self, entry: Entry) -> Iterator[Pair]:
         """With the file's own harmless edit, if that is what the row holds."""
         if entry.corrupted:
-            attack = HARMLESS if entry.attack.lower() == HARMLESS else entry.attack or "unnamed"
-            criterion = entry.criterion.capitalize() or usual_criterion(attack)
-            yield self._pair(entry, entry.corrupted, attack, criterion)
+            name = HARMLESS if entry.attack.lower() == HARMLESS else entry.attack or "unnamed"
+            criterion = entry.criterion.capitalize() or usual_criterion(name)
+            yield self._pair(entry, entry.corrupted, name, criterion)
         # A rule changes only what the source states, and an answer is the source of its own facts.
         evidence = entry.document + f"\n{entry.summary}" * (self.sheet.noun == "answer")
         for attack in self.attacks:

@@ -93,7 +93,7 @@ def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
     rationale, other = settings.pop("rationale", 0), settings.pop("other_format", None)
     if type(rationale) is not int or not 0 <= rationale <= MAX_RATIONALE:
         raise ValueError(f"rationale must be a number of tokens, up to {MAX_RATIONALE}")
-    texts = {key: settings[key] for key in ("system", "prompt") if key in settings}
+    texts: dict[str, str] = {key: settings[key] for key in ("system", "prompt") if key in settings}
     named = [plain(a or b) for text in texts.values() for a, b in _FIELD.findall(text)]
     words = {str(word).strip(" []").lower() for word in settings.get("answers", ())} - {"tie"}
     if is_pairwise(named) or words == {"a", "b"}:
@@ -102,7 +102,8 @@ def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
         settings.setdefault("ratings", list(range(len(settings["answers"]))))
     apart = sheet.roles.get("question") in named or "question" in named
     bound = {key: _FIELD.sub(lambda f: _bound(f, sheet, apart), t) for key, t in texts.items()}
-    template = Template(**settings | bound)
+    settings.update(bound)
+    template = Template(**settings)
     if rationale and not template.cue.strip():
         raise ValueError("after a rationale, the cue must be the words before the rating")
     if other is not None and not isinstance(other, dict):

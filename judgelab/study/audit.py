@@ -127,8 +127,8 @@ class Audit:
         return Pairs(self.probes.unedited(e, c) for e in self.entries for c in self.criteria)
 
     @cached_property
-    def _scored(self) -> pd.DataFrame:
-        """In one sweep, which reads each document once."""
+    def scored(self) -> pd.DataFrame:
+        """`pairs` and then `unedited`, in one sweep, which reads each document once."""
         pairs = self.pairs + self._reasoned(self.unedited, self.rubric)
         table = emitted(self.judge, pairs, progress=self.progress)
         return table.assign(row=table.pair_id.map(row_of))
@@ -136,12 +136,12 @@ class Audit:
     @property
     def scores(self) -> pd.DataFrame:
         """The table of `emitted` for `pairs`, with each one's `row`."""
-        return self._scored[: len(self.pairs)]
+        return self.scored[: len(self.pairs)]
 
     @property
     def ratings(self) -> pd.DataFrame:
         """The same for each row as it stands, on each criterion."""
-        return self._scored[len(self.pairs) :].reset_index(drop=True)
+        return self.scored[len(self.pairs) :].reset_index(drop=True)
 
     @cached_property
     def other(self) -> Rubric:

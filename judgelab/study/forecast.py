@@ -34,8 +34,8 @@ def forecast(audit: Audit, device: torch.device) -> tuple[float, float]:
         )
         written += cued[1] * rubric.rationale + other[1] * audit.other.rationale
         traced = audit.errors.sample(TRACED)
-        patched = len(traced) + (WINDOW_COST if traced else 0)
-        patched *= 1 if can_replay(model) else longest / 10
+        patches = len(traced) + (WINDOW_COST if traced else 0)
+        patched = patches * (1 if can_replay(model) else longest / 10)
         tokens += cued[0] + other[0] + _read(judge, traced)[0] + patched * judge.layers
     if written:  # each rationale reads its whole prompt, is written, and is read again
         tokens += written * (2 + longest / max(rubric.rationale, audit.other.rationale))
