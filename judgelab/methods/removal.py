@@ -49,11 +49,14 @@ class _Remover:
     def _as_edits(self, runner: Runner, pair: Pair, met: list[int]) -> tuple[Contrast, Tensor]:
         """A variant at all positions runs whole prompts. An edited judge shares their beginning."""
         prompts, rows = runner.judge.encode(pair), []
+        intact = [runner.engine.read(ids, len(ids) - 1).logits for ids in prompts]
         for group in met:
-            engine = self._edited(runner, group)
-            engine.expect(prompts)
-            rows.append(torch.stack([engine.read(ids, len(ids) - 1).logits for ids in prompts]))
-        intact = (runner.engine.read(ids, len(ids) - 1).logits for ids in prompts)
+            logits = intact
+            if self.lists[group]:
+                engine = self._edited(runner, group)
+                engine.expect(prompts)
+                logits = [engine.read(ids, len(ids) - 1).logits for ids in prompts]
+            rows.append(torch.stack(logits))
         sides = torch.stack(rows, 1)[..., runner.judge.rating_ids].cpu().double()
         return Contrast(runner.judge, *intact), sides
 
