@@ -137,7 +137,7 @@ def matrix(cells: pd.DataFrame, title: str, label: str) -> Chart:
     """A square table of numbers up to 1, each written in its cell."""
     with style():
         table = cells.rename_axis(index=None, columns=None).reset_index(names="row")
-        chart = Chart(table, 3.5 + 0.5 * len(cells), 2.2 + 0.4 * len(cells), title)
+        chart = Chart(table, max(7, 3.5 + 0.5 * len(cells)), 2.2 + 0.4 * len(cells), title)
         ax = chart.subplots()
         if cells.isna().all(axis=None):
             leave_empty(ax)
@@ -166,7 +166,7 @@ def circuit(found: Circuit, shared: Circuit | None = None, title: str = "A circu
         chart = Chart(table, 10.5, 6.2, title)
         ax = chart.subplots()
         if table.empty:
-            leave_empty(ax)
+            leave_empty(ax, "no path of edges leads from the embedding to the logits")
             return chart
         for n in (1, 3):
             ax.axvspan(n, n + 1, color="0.96", zorder=0)

@@ -20,7 +20,7 @@ def titled(what: str, tables: Tables) -> str:
     return f"{what} ({judge})" if judge and not others else what
 
 
-def leave_empty(ax: Axes) -> None:
-    ax.text(0.5, 0.5, "no pairs to show", ha="center", transform=ax.transAxes)
+def leave_empty(ax: Axes, why: str = "no pairs to show") -> None:
+    ax.text(0.5, 0.5, why, ha="center", transform=ax.transAxes)
     # Hidden and not removed, since a neighbour may share the axis.
     ax.tick_params(which="both", left=False, bottom=False, labelleft=False, labelbottom=False)
