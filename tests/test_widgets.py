@@ -1,6 +1,8 @@
 """The pickers and the playground: in Python, and in JupyterLab under Chromium."""
 
+import html
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -36,13 +38,19 @@ def test_a_picker_shows_the_rows_that_are_picked(judge, pairs):
 
 
 def test_the_head_picker_shows_a_users_text_as_text(judge):
-    pair = jl.Pair("p", "d", "<img src=x> costs $4.", "It is $4.", "It is $7 <b>.")
+    odd = "=FORMULA() <script>alert(1)</script> {braces} {{ templates }} <s>"
+    pair = jl.Pair("p", "d", "<img src=x> costs $4.", f"{odd} It is $4.", f"{odd} It is $7 <b>.")
     attention = jl.attention(judge, pair)
     picker = jl.widgets.head_picker(jl.knockout(judge, pair, min_gap=0), attention)
     picker.controls["layer"].value, picker.controls["head"].value = 2, 3
     first = attention.query("side == 'corrupt' and layer == 2 and head == 3").weight.iloc[0]
     assert f"{first:.0%} on the first token" in picker.caption.value
-    assert "&lt;" in picker.caption.value and "<img" not in picker.caption.value
+    for page in (picker.caption.value, jl.show_pair(pair)._repr_html_()):
+        assert not re.search("<(img|script|s)\\b", page)
+        assert odd in html.unescape(re.sub("<[^>]*>", "", page))
+    playground = jl.widgets.playground(pair, partial(jl.trace, judge, min_gap=0), [])
+    assert playground.controls["summary"].value == pair.corrupted
+    assert playground.caption.value.startswith("<p>The clean summary rates")
 
 
 @pytest.mark.parametrize(
