@@ -131,7 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     refresh = commands.add_parser("publish", help="refresh the committed notebooks and figures")
     refresh.add_argument("--profile", default="laptop", help="laptop (default), small or paper")
     refresh.add_argument("--data", help=DATA_HELP)
-    refresh.add_argument("--nb", dest="notebooks", help="renew only these, in small or paper")
+    refresh.add_argument(
+        "--nb", dest="notebooks", help="renew only these; under laptop, a whole paper's"
+    )
     refresh.set_defaults(call=publish)
     return parser
 

@@ -106,6 +106,16 @@ def test_shipping_a_part_keeps_the_other_sweeps(judge, pairs, cache, monkeypatch
         assert (folder / "provenance.txt").read_text() == f"{note}\n"
 
 
+def test_a_partial_store_keeps_the_other_pairs_of_its_sweep(judge, pairs, cache, monkeypatch):
+    folder = cache.parent / "results"
+    for name, part in (("first", pairs[:2]), ("second", pairs[1:3])):
+        monkeypatch.setenv("JUDGELAB_CACHE", str(cache.parent / name))
+        jl.score(judge, part)
+        shipped.ship(shards.Store.default(), name, folder, partial=name == "second")
+    (file,) = folder.glob("*.parquet")
+    assert shards.read_table(file).key.value_counts().tolist() == [1, 1, 1]
+
+
 def test_a_shipped_table_is_used_only_if_a_live_pair_matches(judge, pairs, cache, monkeypatch):
     folder = cache.parent / "results"
     live = jl.score(judge, pairs)

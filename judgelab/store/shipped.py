@@ -26,15 +26,18 @@ def provenance() -> str:
 def ship(store: Store, note: str, folder: Path = FOLDER, partial: bool = False) -> None:
     """Put all that `store` holds in place of the shipped tables.
 
-    A `partial` store replaces only its own sweeps, and adds to the provenance.
+    A `partial` store replaces only its own rows, and adds to the provenance.
     """
     outdated, path = set() if partial else set(folder.glob("*.parquet")), folder / "provenance.txt"
     if partial:
         note = f"{path.read_text(encoding='utf-8').strip()}, then {note}"
     for sweep in sorted(store.folder.iterdir()):
         if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
-            write_table(pd.concat(shards), folder / f"{sweep.name}.parquet")
-            outdated.discard(folder / f"{sweep.name}.parquet")
+            rows, file = pd.concat(shards), folder / f"{sweep.name}.parquet"
+            if partial and (old := read_table(file)) is not None:
+                rows = pd.concat([old[~old.key.isin(rows.key)], rows])
+            write_table(rows, file)
+            outdated.discard(file)
     for table in outdated:
         table.unlink()
     path.write_text(f"{note}\n", encoding="utf-8")
