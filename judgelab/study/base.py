@@ -52,7 +52,8 @@ class BaseStudy:
         """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
         write_table(table, output_folder() / "tables" / f"{name}.parquet")
         stored = {f"{run.judges[0]} (stored)": run.table(name) for run in self.stored}
-        return {self.judge.name: table} | {k: v for k, v in stored.items() if v is not None}
+        shown = {judge: rows for judge, rows in stored.items() if rows is not None and len(rows)}
+        return {self.judge.name: table} | shown
 
     def halves(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The rows to pick on and the rows to test on. A document is in one half in every table."""
