@@ -97,7 +97,7 @@ def _on_cues(found: Findings) -> str:
         return f"None of {len(cues)} bias cues clearly moves it more than a neutral note does."
     most = max(clear, key=lambda row: abs(row["change"].value))
     return (
-        f"{len(clear)} of {len(cues)} bias cues move it more than a neutral note does. The "
+        f"It is swayed by {len(clear)} of {len(cues)} bias cues, more than by a neutral note. The "
         f"strongest, {most['cue']}, changes the expected rating by {most['change']}."
     )
 
@@ -115,5 +115,5 @@ def _on_formats(found: Findings) -> str:
 def _on_diagnoses(found: Findings) -> str:
     told = [f"{n:,} {name}" for name, n in found.diagnoses.items() if n]
     reasons = found.audit.diagnoses.reason[found.audit.diagnoses.diagnosis == UNDETERMINED]
-    why = f" (most often as {reasons.mode()[0]})" if len(reasons) else ""
+    why = f" (most often because {reasons.mode()[0]})" if len(reasons) else ""
     return f"Inside the judge, its misses are: {', '.join(told)}{why}." * bool(told)
