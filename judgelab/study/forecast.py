@@ -13,8 +13,8 @@ from judgelab.judges.judge import Judge
 from judgelab.study.audit import TRACED, WINDOW_COST, Audit
 from judgelab.study.misses import CALIBRATING
 
-OVERHEAD = 2.0
-"""A real run's time over that of its matrix products alone, as measured on `pocket`."""
+OVERHEAD = 1.25
+"""A real run's time over that of its matrix products alone. Three audits on a CPU gave 1 to 2."""
 _COUNTED = 20
 """Documents whose tokens are counted. The others are taken to be like them."""
 
@@ -43,7 +43,7 @@ def forecast(audit: Audit, device: torch.device) -> tuple[float, float]:
     seconds = OVERHEAD * size * (tokens * batched + written * alone)
     shared = getattr(config, "num_key_value_heads", None) or judge.heads
     cache = 2 * judge.layers * judge.width * shared / judge.heads * (longest + rubric.rationale)
-    working = 2**32 if device.type == "cuda" else 2**30
+    working = 2**32 if device.type == "cuda" else 5 * 2**28
     return seconds, (size + 3 * cache) * model.dtype.itemsize + working
 
 
