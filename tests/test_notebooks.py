@@ -49,6 +49,7 @@ def test_a_committed_notebook_was_run_in_order_and_is_clean(path):
         }
         shown = f"{data} {output.get('text')}"
         assert not re.search(r"widget|<td>\.\.\.</td>|id=\"T_|/(home|tmp|Users|work)/|it/s", shown)
+        assert not re.search(r"\d\d computed here", shown), "a shipped table no longer fits its key"
     for cell in code:
         assert ("jl.widgets" in cell.source) == (
             "nbval-ignore-output" in cell.metadata.get("tags", [])

@@ -1,7 +1,7 @@
 """A study for Inside the Unfair Judge: one grader, and answers with cues, under a profile."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -34,6 +34,12 @@ DEEP = 0.78
 """The paper's layer 25 of 32."""
 STEERED, STEERERS = (0.68, DEEP, 0.9), ("median", "pca", "classifier")
 MIN_AUC = 0.7
+
+
+def _content(pair: Pair) -> tuple:
+    """For a table's key. What a pair leaves unset adds nothing."""
+    usual = tuple(getattr(pair, field.name) for field in fields(pair) if field.repr)
+    return usual + pair.fields + pair.rationales * any(pair.rationales)
 
 
 class BiasStudy(BaseStudy):
@@ -139,7 +145,7 @@ class BiasStudy(BaseStudy):
             self.judge.encode(self.pairs[0]),
             choose_engine(self.judge, None),
         )
-        decisive = 1, asked, [*map(astuple, self.pairs)], self.layers, self.plan.delta, given
+        decisive = 1, asked, [*map(_content, self.pairs)], self.layers, self.plan.delta, given
         table, source = whole(
             f"bias-{name}",
             self.judge,
