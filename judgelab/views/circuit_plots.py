@@ -66,25 +66,33 @@ def intervals(
     marks: Marks = None,
     style: str = ".0%",
 ) -> Chart:
-    """A line for each value of `rows`, with a dot and a bar for each `hue`."""
+    """A line for each value of `rows`, with a dot and a bar for each `hue`.
+
+    A task keeps one line if it is weak in some panels only. Its dots are hollow in those.
+    """
     whole = pd.concat(as_panels(tables).values())
-    places = {name: n for n, name in enumerate(whole[rows].unique())}
+    names = {name: str(name).removesuffix(" (weak)") for name in whole[rows].unique()}
+    lines = {line: [n for n in names if names[n] == line] for line in names.values()}
+    places = {name: list(lines).index(line) for name, line in names.items()}
+    ticks = [f"{line} (weak if hollow)" if n[1:] else n[0] for line, n in lines.items()]
 
     def draw(ax: Axes, part: pd.DataFrame, colour: Any, shift: float) -> None:
         y = part[rows].map(places).astype(float) + 0.7 * (shift - 0.5)
         ax.hlines(y, part.low, part.high, color=colour)
         ax.plot(part["mean"], y, "o", color=colour)
+        weak = part[rows].astype(str).str.endswith(" (weak)")
+        ax.plot(part["mean"][weak], y[weak], "o", color="white", ms=3.5)
 
     def finish(ax: Axes) -> None:
         _mark(ax.axvline, marks)
-        for n in range(1, len(places), 2):
+        for n in range(1, len(lines), 2):
             ax.axhspan(n - 0.5, n + 0.5, color="0.96", zorder=0)
-        ax.set_yticks(range(len(places)), places)
-        ax.set(xlabel=label, ylim=(len(places) - 0.5, -0.5))
+        ax.set_yticks(range(len(lines)), ticks)
+        ax.set(xlabel=label, ylim=(len(lines) - 0.5, -0.5))
         ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         ax.xaxis.set_major_formatter(f"{{x:{style}}}")
 
-    height = 1.5 + len(places) * (0.15 + 0.13 * whole[hue].nunique())
+    height = 1.5 + len(lines) * (0.15 + 0.13 * whole[hue].nunique())
     return _panels(tables, hue, (4, max(2.6, height)), title, draw, finish)
 
 
