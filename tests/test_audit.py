@@ -83,7 +83,8 @@ def test_the_report_shows_in_chromium_with_no_network(report):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(address := (report.folder / "report.html").as_uri())
         assert asked == [address] and page.locator("script").count() == 0
-        assert page.evaluate("[...document.images].filter(i => i.naturalWidth).length") >= 3
+        charts = 2 + sum(len(rows) > 0 for rows in report.audit.stage_maps.values())
+        assert page.evaluate("[...document.images].filter(i => i.naturalWidth).length") == charts
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert NASTY in page.locator(".miss").first.inner_text()
 
