@@ -136,6 +136,12 @@ def slide(widget, name):
     handle.press("ArrowRight" if float(handle.get_attribute("aria-valuenow")) == 0 else "ArrowLeft")
 
 
+def rock(widget, name):
+    """To and fro, since the smallest circuits have no path to draw."""
+    handle = widget.locator(".widget-slider", has_text=name).locator(".noUi-handle")
+    handle.press("ArrowLeft" if float(handle.get_attribute("aria-valuenow")) % 2 else "ArrowRight")
+
+
 def choose(widget, name):
     menu = widget.locator(".widget-dropdown", has_text=name).locator("select")
     menu.select_option(index=0 if menu.evaluate("menu => menu.selectedIndex") else 1)
@@ -152,7 +158,7 @@ ACTIONS = {
     "02_attention_routing": [(choose, "attack"), (choose, "component"), (slide, "layer")],
     "04_crystallization": [(slide, "layer")],
     "05_heads": [(slide, "layer"), (slide, "head")],
-    "08_latent_evaluator": [(choose, "format"), (slide, "edges")],
+    "08_latent_evaluator": [(choose, "format"), (rock, "edges")],
     "12_bias_geometry": [(choose, "cue"), (slide, "layer")],
     "13_bias_steering": [(choose, "cue"), (slide, "norm")],
 }
