@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from judgelab.corpus.load import LAYOUT
@@ -60,7 +61,7 @@ class Entry:
     id: str = ""
     label: str = ""
 
-    @property
+    @cached_property
     def document_id(self) -> str:
         return digest(self.document)
 

@@ -80,7 +80,8 @@ def plant_faults(judge: Judge, pairs: Pairs, *, progress: bool = True) -> pd.Dat
         for criterion, rows in caught.groupby("criterion"):
             if isinstance(gauges := calibration.get(str(criterion), ""), str):
                 continue
-            tested = Pairs(pair for pair in pairs if pair.id in rows.pair_id.values)
+            ids = set(rows.pair_id)
+            tested = Pairs(pair for pair in pairs if pair.id in ids)
             for name, fault in _faults(*gauges).items():
                 found = diagnose(signals(judge, tested, fault, progress=progress), calibration)
                 yield found.assign(fault=name)

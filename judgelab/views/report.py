@@ -16,7 +16,7 @@ from judgelab.study.findings import Findings, counted
 from judgelab.study.prose import account
 from judgelab.views import plot
 from judgelab.views.chart import Chart
-from judgelab.views.lead import sentences, warnings_of
+from judgelab.views.lead import LOW_MASS, sentences, warnings_of
 from judgelab.views.text import marked
 
 FORMAT = 1
@@ -69,6 +69,7 @@ def as_page(found: Findings) -> str:
         {helper.__name__.strip("_"): helper for helper in helpers},
         found=found,
         audit=found.audit,
+        low_mass=LOW_MASS,
         version=version("judgelab"),
     )
 
