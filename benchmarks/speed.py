@@ -1,87 +1,197 @@
-"""Replay against one full forward pass per site: python benchmarks/speed.py
+"""The same sweeps by judgelab and by four rivals, and their floor: make bench
 
-Prompts have 400 tokens, and the edit is 40 from the end. The baseline is the plain transformers
-model, projecting the last position alone, with no hook to slow it. A pass costs the same wherever
-the patch is, so a trace's baseline is the median pass, times its number of sites.
+On a CPU the judge is pocket. On a GPU it is a random model of Llama-3-8B's shape in float16, and
+judgelab may take 24 GB. judgelab is timed on whole calls with an empty store. The rivals are timed
+on a sample of sites, where they must give judgelab's results. docs/performance.md has the method.
 """
 
+import argparse
 import os
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import pandas as pd
 import torch
+from floor import best_rate, unavoidable
+from rivals import TAIL, Expert, Lens, Nnsight, Plain
 
 import judgelab as jl
+from judgelab.judges.interventions import Site
+from judgelab.judges.template import load_template
+from judgelab.judges.tiny import tiny_tokenizer
+from judgelab.methods.metrics import expected_rating
 
-TOKENS, TAIL = 400, 40
-
-
-def sized_pair(judge: jl.Judge, number: int, digit: int = 7) -> jl.Pair:
-    """A pair of exactly the stated size, on the `number`th sample article."""
-    words = 3 * jl.load_pairs(attacks="read_spelling").articles()[number].document.split()
-    summary = "The count was 4" + " more" * (
-        TAIL - 1 - len(judge.tokenizer.encode(judge.template.cue))
-    )
-    texts = " ".join(words[:200]), summary, summary.replace("4", str(digit))
-    pair = jl.Pair(f"{number}/{digit}", str(number), *texts)
-    pair = replace(pair, document=pair.document + " more" * (TOKENS - len(judge.encode(pair)[0])))
-    clean, corrupt = judge.encode(pair)
-    assert len(clean) == len(corrupt) == TOKENS and clean[-TAIL] != corrupt[-TAIL]
-    return pair
+GPU = torch.cuda.is_available()
+SWEEPS = {
+    "trace last": partial(jl.trace, at="last"),
+    "trace window": partial(jl.trace, at="window"),
+    "knockout last": partial(jl.knockout, at="last"),
+}
+PAPER_PAIRS = 3 * 9600
 
 
-def timed_trace(
-    judge: jl.Judge, pairs: list[jl.Pair], at: str, method: Callable = jl.trace
-) -> tuple[float, int]:
-    """Seconds for a whole call of `method` on an empty store, and its number of sites."""
+def llama_shaped(dtype: torch.dtype) -> jl.Judge:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    shape = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = LlamaConfig(**shape, max_position_embeddings=8192)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    return jl.Judge("Llama-3-8B's shape", model, tiny_tokenizer(), load_template("pocket"))
+
+
+def sized_pairs(judge: jl.Judge, tokens: int, count: int, documents: int = 1) -> list[jl.Pair]:
+    """`count` pairs a document, of exactly `tokens` tokens, with the edit `TAIL` from the end."""
+    filler = TAIL - 1 - len(judge.tokenizer.encode(judge.template.cue))
+    summary, pairs = "The count was 4" + " more" * filler, []
+    for article in jl.load_pairs(attacks="read_spelling").articles()[:documents]:
+        text = judge.tokenizer.encode(f"{article.document} " * (tokens // 100), verbose=False)
+        pair = jl.Pair(
+            "", article.id, judge.tokenizer.decode(text[: tokens - 150]).strip(), summary, summary
+        )
+        document = pair.document + " more" * (tokens - len(judge.encode(pair)[0]))
+        for digit in "79123568"[:count]:
+            texts = document, summary, summary.replace("4", digit)
+            pairs.append(jl.Pair(f"{article.id}/{digit}", article.id, *texts))
+            clean, corrupt = judge.encode(pairs[-1])
+            assert len(clean) == len(corrupt) == tokens and clean[-TAIL] != corrupt[-TAIL]
+    return pairs
+
+
+def timed(work: Callable[[], Any], seconds: float = 3) -> tuple[float, Any]:
+    """The median time, of up to five runs that start within `seconds`, and the result."""
+    times: list[float] = []
+    while sum(times) < seconds and len(times) < 5:
+        start = time.perf_counter()
+        result = work()
+        if GPU:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times), result
+
+
+def swept(method: Callable, judge: jl.Judge, pairs: list[jl.Pair], **options: Any) -> pd.DataFrame:
+    """With an empty store, and a judge that has tokenised nothing yet."""
     with tempfile.TemporaryDirectory() as empty:
         os.environ["JUDGELAB_CACHE"] = empty
-        start = time.perf_counter()
-        sites = len(method(judge, pairs, at=at, min_gap=0, progress=False))
-        return time.perf_counter() - start, sites
+        if GPU:  # of 24 GB, one is left for CUDA itself
+            torch.cuda.set_per_process_memory_fraction(
+                min(1.0, 23e9 / torch.cuda.mem_get_info()[1])
+            )
+        table = method(replace(judge), pairs, min_gap=0, progress=False, **options)
+        if GPU:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        return table
+
+
+def sites_of(table: pd.DataFrame, tokens: int) -> dict[Site, float]:
+    """The first pair's sites, with positions from the end, and their patched ratings."""
+    rows = table[table.pair_id == table.pair_id.iloc[0]]
+    if "head" in rows:
+        return {Site(r.layer, "head", -1, r.head): r.patched for r in rows.itertuples()}
+    return {
+        Site(r.layer, r.component, r.anchor + r.offset - tokens): r.patched
+        for r in rows.itertuples()
+    }
+
+
+def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
+    """A row for each sweep and number of pairs per document, in seconds a document."""
+    rate, documents, rows = best_rate(judge), 4 if GPU else 1, []
+    prompts = judge.encode(sized_pairs(judge, tokens, 1)[0])
+    rivals = [kind(judge, *prompts) for kind in (Plain, Lens, Nnsight)]
+    per_document, expert = timed(lambda: Expert(judge, *prompts))
+    per_pair, _ = timed(expert.read_corrupt)
+    for name, method in SWEEPS.items():
+        ours = {}
+        for count in counts:
+            pairs = sized_pairs(judge, tokens, count, documents)
+            ours[count], table = timed(partial(swept, method, judge, pairs), 5)
+        sites, per_site, apart = sites_of(table, tokens), {}, []
+
+        def check(sample: list[Site], logits: torch.Tensor) -> float:
+            found = expected_rating(logits, judge.ratings).tolist()
+            return max(abs(x - sites[site]) for site, x in zip(sample, found, strict=True))
+
+        middle = statistics.median(sites.values())
+        telling = sorted(sites, key=lambda site: -abs(sites[site] - middle))
+        for rival in rivals:
+            sample = telling[: 8 if GPU else 1]
+            seconds, logits = timed(partial(rival, sample))
+            per_site[rival.name] = seconds / len(sample)
+            apart.append(check(sample, logits))
+        positions = sorted({site.position for site in sites})
+        alike, speeds = (
+            [site for site in sites if site.position == positions[len(positions) // 2]],
+            [],
+        )
+        for size in {min(len(alike), size) for size in ((32, 128, 256) if GPU else (8, 32))}:
+            seconds, logits = timed(partial(expert, alike[:size]), 2)
+            speeds.append(seconds / size)
+            apart.append(check(alike[:size], logits))
+        assert max(apart) < (0.05 if GPU else 1e-4), f"a rival differs by {max(apart)}"
+        for count, seconds in ours.items():
+            row = {"tokens": tokens, "sweep": name, "pairs": count, "judgelab": seconds / documents}
+            row |= {
+                rival: (1 + count * (1 + len(sites))) * each for rival, each in per_site.items()
+            }
+            row[expert.name] = per_document + count * (per_pair + len(sites) * min(speeds))
+            row["floor"] = unavoidable(judge, tokens, count, list(sites)) / rate
+            rows.append(row | {"apart": max(apart), "ms a pass": 1000 * per_site[Plain.name]})
+    return rows
+
+
+def paper_design(judge: jl.Judge, table: pd.DataFrame, tokens: int) -> None:
+    """Hours for the paper's pairs, at eight to a document."""
+    pairs = sized_pairs(judge, tokens, 8, 4)
+    seconds = dict(table.query("tokens == @tokens and pairs == 8").set_index("sweep").judgelab / 8)
+    seconds["lens"] = timed(lambda: swept(jl.lens, judge, pairs))[0] / len(pairs)
+    everywhere = partial(swept, jl.knockout, judge, at="all")
+    seconds["knockout all, ranked"] = timed(lambda: everywhere(pairs[:8]))[0] / 8
+    heads = [(layer, head) for layer in range(judge.layers) for head in range(4)]
+    exact = timed(lambda: everywhere(pairs[:1], heads=heads, exact=True))[0]
+    seconds["knockout all, exact"] = exact * judge.layers * judge.heads / len(heads)
+    print(f"\nExtrapolated to {PAPER_PAIRS:,} pairs of {tokens:,} tokens:")
+    for name, each in seconds.items():
+        print(f"  {name}: {each:.3f} s a pair, {each * PAPER_PAIRS / 3600:.2f} hours")
+
+
+def rounding(judge: jl.Judge) -> None:
+    noise = jl.rounding_noise(judge, jl.load_pairs().sample(16, 4))[["rating", "gap", "patch"]]
+    print(f"\nRounding in {judge.model.dtype}:\n{noise.agg(['median', 'max']).round(4)}")
 
 
 @torch.no_grad()
-def timed_pass(judge: jl.Judge, pair: jl.Pair) -> float:
-    ids = torch.tensor([judge.encode(pair)[1]])
-    start = time.perf_counter()
-    judge.model(ids, use_cache=False, logits_to_keep=1)
-    return time.perf_counter() - start
-
-
-def peak_megabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
-
-
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="*", default=[400, *[1000] * GPU, 4000])
+    parser.add_argument("--pairs", type=int, nargs="+", default=[1, 8], choices=range(1, 9))
+    options = parser.parse_args()
     os.environ["JUDGELAB_SHIPPED"] = "0"
-    judge = jl.load_judge("pocket", device="cpu")
-    pair = sized_pair(judge, 0)
-    timed_trace(judge, [pair], "last")  # warm up
-
-    many = [sized_pair(judge, number, digit) for number in range(20) for digit in (7, 9)]
-    for pairs in (many[:4], many):
-        seconds, _ = timed_trace(judge, pairs, "last")
-        print(f"{len(pairs)} pairs: {seconds:.1f} s, peak memory {peak_megabytes():.0f} MB")
-
-    sweeps = (jl.trace, "last", 15), (jl.trace, "window", 3), (jl.knockout, "last", 15)
-    for method, at, repeats in sweeps:
-        passes, traces = [], []
-        for _ in range(repeats):  # in turns, so that a machine's drift slows both alike
-            passes += [timed_pass(judge, pair) for _ in range(4)]
-            seconds, sites = timed_trace(judge, [pair], at, method)
-            traces.append(seconds)
-        one_pass, seconds = statistics.median(passes), statistics.median(traces)
-        plain = (sites + 2) * one_pass  # with the clean and the corrupt run
-        print(f"{method.__name__} at {at}: {sites} sites")
-        print(f"  {plain:.1f} s against {seconds:.2f} s: {plain / seconds:.1f}x")
-        print(f"  {1000 * one_pass / TOKENS:.2f} ms a token on {torch.get_num_threads()} threads")
+    judge = llama_shaped(torch.float16) if GPU else jl.load_judge("pocket")
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    print(f"{judge!r} on {torch.cuda.get_device_name() if GPU else cpu}")
+    swept(jl.trace, judge, sized_pairs(judge, 200, 2))  # warm up
+    for tokens in options.tokens:
+        table = pd.DataFrame(compare(judge, tokens, options.pairs))
+        times = table.copy()
+        others = table.columns[4:9]
+        times[others] = table[others].div(table.judgelab, axis=0)
+        times["floor"] = 1 / times.floor
+        print("\nSeconds a document, each rival's time over ours, and ours over the floor:")
+        print(times.to_string(index=False, float_format="{:.4g}".format), flush=True)
+        if GPU and tokens == 1000 and 8 in options.pairs:
+            paper_design(judge, table, tokens)
+    for dtype in "float16", "bfloat16":
+        judge.model.to("meta")
+        judge = llama_shaped(getattr(torch, dtype)) if GPU else jl.load_judge(dtype=dtype)
+        rounding(judge)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ from judgelab.methods.knockout import knockout
 from judgelab.methods.knowledge import know_without
 from judgelab.methods.lens import lens
 from judgelab.methods.removal import score_without
+from judgelab.methods.rounding import rounding_noise
 from judgelab.methods.score import score
 from judgelab.methods.states import states
 from judgelab.methods.steering import steer
@@ -120,6 +121,7 @@ __all__ = [
     "recompute",
     "report",
     "resample",
+    "rounding_noise",
     "save_pairs",
     "say",
     "score",

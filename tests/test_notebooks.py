@@ -104,39 +104,6 @@ def test_the_notebooks_run_with_every_pair_dropped(tmp_path, offline):
 
 
 @pytest.mark.notebooks
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_the_gpu_gives_the_cpus_tables(tmp_path, monkeypatch):
-    """Both run in float32. Ratings and probabilities agree within 1e-3 + 0.1%."""
-    for device in ("gpu", "cpu"):
-        monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / device / "store"))
-        if device == "cpu":
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        reproduce(profile="smoke", out=tmp_path / device)
-    gpu, cpu = (sorted((tmp_path / device).glob("store/*/*.parquet")) for device in ("gpu", "cpu"))
-    assert not {path.parent.name for path in gpu} & {path.parent.name for path in cpu}
-
-    def stored(paths):
-        """A sweep's name depends on the device, so rows are matched by pair and site."""
-        parts = [pd.read_parquet(p).assign(method=p.parent.name.rsplit("-", 1)[0]) for p in paths]
-        # A random judge's best strength is a near tie, so of the bias tables only scores count.
-        parts = [
-            p
-            for p in parts
-            if not re.match("activations|steer|bias-(?!scores)", "".join(p.method[:1]))
-        ]
-        table = pd.concat(
-            part.assign(rows=part.groupby("key").key.transform("size")) for part in parts
-        )
-        site = ["method", "key", "rows", "side", "layer", "component", "anchor", "offset", "token"]
-        site += ["head", "group", "pair_id"]
-        return table.sort_values(
-            [*site, "prob", "clean_expected", "patched_expected"], ignore_index=True
-        ).sort_index(axis=1)
-
-    pd.testing.assert_frame_equal(stored(gpu), stored(cpu), atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.notebooks
 def test_a_failure_is_named_and_kept_and_the_others_run(tmp_path, capsys):
     bad = write_notebook(tmp_path / "01_bad.ipynb", "print('so far')", "1 / 0")
     good = write_notebook(

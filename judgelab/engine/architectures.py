@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.engine.tensors import sent, widened
+
+Rotation = tuple[Tensor, Tensor]
+"""What multiplies a head's vector, and what multiplies it with its halves swapped."""
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _ONEDNN = torch.backends.mkldnn.is_available()
 
@@ -27,7 +31,10 @@ def soft_capped(model: Any, logits: Tensor) -> Tensor:
 
 
 class _Linear(torch.nn.Module):
-    """A linear layer on oneDNN, which on AMD processors is up to twice as fast as torch's MKL."""
+    """A linear layer on oneDNN, which on AMD processors is up to twice as fast as torch's MKL.
+
+    It computes in the dtype of its input.
+    """
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__()
@@ -35,6 +42,8 @@ class _Linear(torch.nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         weight, bias = self.tensors
+        if rows.dtype != weight.dtype:
+            weight, bias = weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)
         suits = _ONEDNN and rows.is_cpu and rows.dtype == torch.float32
         if not suits or not rows.numel() or torch.is_grad_enabled():
             return F.linear(rows, weight, bias)
@@ -57,51 +66,75 @@ def _twin(module: Any) -> Any:
 
 
 class Blocks:
-    """A model's own modules, called a part of a block at a time with another attention function."""
+    """A model's own modules, called a part of a block at a time. The attention is the caller's."""
 
-    def __init__(self, model: Any, attention_function: str) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
         self.decoder = getattr(model.model, "language_model", model.model)  # Gemma-3's wrapper
         self.config = self.decoder.config
         self.gemma = self.config.model_type == "gemma3_text"
         self.layers = list(self.decoder.layers)
-        config = copy.deepcopy(self.config)
-        config._attn_implementation = attention_function
         self.attention = [_twin(layer.self_attn) for layer in self.layers]
-        self.projections = [module.o_proj for module in self.attention]
         self.mlps = [_twin(layer.mlp) for layer in self.layers]
         self.unembed = _twin(model).lm_head
-        for module in self.attention:
-            module.config = config
-            module.o_proj = torch.nn.Identity()
+        mistral = self.config.sliding_window if self.config.model_type == "mistral" else None
+        self._windows = [getattr(module, "sliding_window", mistral) for module in self.attention]
+
+    def scale(self, layer: int) -> float:
+        return self.attention[layer].scaling
+
+    def window(self, layer: int) -> int | None:
+        return self._windows[layer]
 
     def embed(self, ids: list[int]) -> Tensor:
-        return self.decoder.embed_tokens(torch.tensor([ids], device=self.model.device))
+        return self.decoder.embed_tokens(sent([ids], self.model.device))
 
-    def rotations(self, stream: Tensor, places: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+    def rotations(self, stream: Tensor, places: Sequence[int]) -> list[Rotation]:
         """Each layer's rotary embedding for a stream whose tokens are at `places`."""
-        positions = torch.tensor([places], device=stream.device)
-        if not self.gemma:
-            return [self.decoder.rotary_emb(stream, positions)] * len(self.layers)
-        kinds = self.config.layer_types
-        by_kind = {kind: self.decoder.rotary_emb(stream, positions, kind) for kind in set(kinds)}
-        return [by_kind[kind] for kind in kinds]
+        positions = sent([places], stream.device)
 
-    def heads(self, layer: int, stream: Tensor, rotation: Any, **named: Any) -> Tensor:
-        """[rows, positions, heads, head size]. `named` goes to the attention function."""
-        out, _ = self.attention[layer](
-            self.layers[layer].input_layernorm(stream),
-            position_embeddings=rotation,
-            attention_mask=None,
-            **named,
+        def rotation(*kind: str) -> Rotation:
+            cos, sin = (
+                part[:, :, None] for part in self.decoder.rotary_emb(stream, positions, *kind)
+            )
+            first, second = sin.chunk(2, -1)
+            return cos, torch.cat([-first, second], -1)
+
+        if not self.gemma:
+            return [rotation()] * len(self.layers)
+        by_kind = {kind: rotation(kind) for kind in set(self.config.layer_types)}
+        return [by_kind[kind] for kind in self.config.layer_types]
+
+    def projected(self, layer: int, stream: Tensor, rotation: Rotation) -> list[Tensor]:
+        """Queries, keys and values as they meet: [rows, positions, heads or groups, head size]."""
+        q, k, v = self._qkv(layer, stream)
+        return [*self._turned(layer, q, k, rotation), v]
+
+    def _qkv(self, layer: int, stream: Tensor) -> list[Tensor]:
+        module, normed = (
+            self.attention[layer],
+            self._normed(self.layers[layer].input_layernorm, stream),
         )
-        return out.unflatten(-1, (self.config.num_attention_heads, -1))
+        projections = module.q_proj, module.k_proj, module.v_proj
+        return [project(normed).unflatten(-1, (-1, module.head_dim)) for project in projections]
+
+    def _turned(self, layer: int, q: Tensor, k: Tensor, rotation: Rotation) -> list[Tensor]:
+        """Normed, where the family does that, and rotated."""
+        module, (cos, sin) = self.attention[layer], rotation
+        if "q_norm" in module._modules:
+            q, k = self._normed(module.q_norm, q), self._normed(module.k_norm, k)
+        return [torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin) for x in (q, k)]
+
+    def _normed(self, norm: Any, stream: Tensor) -> Tensor:
+        """On a GPU, one kernel takes the place of the module's eight."""
+        if self.gemma or not stream.is_cuda or stream.dtype != norm.weight.dtype:
+            return norm(stream)
+        return F.rms_norm(stream, stream.shape[-1:], norm.weight, norm.variance_epsilon)
 
     def attn(self, layer: int, heads: Tensor) -> Tensor:
         """What attention adds to the stream, given its heads' outputs."""
-        block = self.layers[layer]
-        out = self.projections[layer](heads.flatten(-2))
-        return block.post_attention_layernorm(out) if self.gemma else out
+        out = self.attention[layer].o_proj(heads.flatten(-2))
+        return self.layers[layer].post_attention_layernorm(out) if self.gemma else out
 
     def mlp(self, layer: int, stream: Tensor) -> Tensor:
         """What the MLP adds to the stream."""
@@ -109,39 +142,29 @@ class Blocks:
         if self.gemma:
             out = self.mlps[layer](block.pre_feedforward_layernorm(stream))
             return block.post_feedforward_layernorm(out)
-        return self.mlps[layer](block.post_attention_layernorm(stream))
+        return self.mlps[layer](self._normed(block.post_attention_layernorm, stream))
 
     def logits(self, stream: Tensor, tokens: list[int] | None = None) -> Tensor:
         """Logits of every token or, multiplied out in float32, of `tokens` alone."""
         normed, head = self.decoder.norm(stream), self.model.lm_head
         if tokens is None:
             return soft_capped(self.model, self.unembed(normed).float())
-        return soft_capped(self.model, F.linear(normed.float(), head.weight[tokens].float()))
+        rows = head.weight[sent(tokens, stream.device)]
+        return soft_capped(self.model, F.linear(normed.float(), rows.float()))
 
 
 class HeadBlocks(Blocks):
     """The same blocks with each head apart. Heads' tensors are [rows, heads, positions, size]."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__(model, "eager")
+        super().__init__(model)
         self.count = self.config.num_attention_heads
         self.every = torch.arange(self.count, device=model.device)
         self._group = self.every // (self.count // self.config.num_key_value_heads)
 
-    def scale(self, layer: int) -> float:
-        return self.attention[layer].scaling
-
-    def window(self, layer: int) -> int | None:
-        mistral = self.config.sliding_window if self.config.model_type == "mistral" else None
-        return getattr(self.attention[layer], "sliding_window", mistral)
-
     def qkv(self, layer: int, stream: Tensor) -> list[Tensor]:
         """Queries, keys and values before `turned`. Each head has its own copy of its group's."""
-        module, normed = self.attention[layer], self.layers[layer].input_layernorm(stream)
-        q, k, v = (
-            project(normed).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
-            for project in (module.q_proj, module.k_proj, module.v_proj)
-        )
+        q, k, v = (part.transpose(1, 2) for part in self._qkv(layer, stream))
         return [q, k[:, self._group], v[:, self._group]]
 
     def own_qkv(self, layer: int, streams: Tensor, heads: Tensor) -> list[Tensor]:
@@ -167,12 +190,8 @@ class HeadBlocks(Blocks):
 
     def turned(self, layer: int, q: Tensor, k: Tensor, rotation: Any) -> tuple[Tensor, Tensor]:
         """Queries and keys as they meet: normed, where the family does that, and rotated."""
-        from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
-        module = self.attention[layer]
-        if hasattr(module, "q_norm"):
-            q, k = module.q_norm(q), module.k_norm(k)
-        return apply_rotary_pos_emb(q, k, *rotation)
+        q, k = self._turned(layer, q.transpose(1, 2), k.transpose(1, 2), rotation)
+        return q.transpose(1, 2), k.transpose(1, 2)
 
     def writes(self, layer: int, outputs: Tensor, heads: Tensor) -> Tensor:
         """What each of `heads` adds to the stream, given the `outputs` of all.
@@ -185,7 +204,7 @@ class HeadBlocks(Blocks):
         written = widened(torch.einsum("rhts,dhs->rhtd", outputs[:, heads], weight))
         if not self.gemma:
             return written
-        total = widened(self.projections[layer](outputs.transpose(1, 2).flatten(-2)))
+        total = widened(self.attention[layer].o_proj(outputs.transpose(1, 2).flatten(-2)))
         return written * self._rms(self.layers[layer].post_attention_layernorm, total)[0][:, None]
 
     def _readers(self, layer: int, heads: Tensor) -> list[tuple[Tensor, Tensor | float]]:
@@ -201,8 +220,3 @@ class HeadBlocks(Blocks):
         """What a norm multiplies the stream by, and the mean square that it divides out."""
         square = stream.square().mean(-1, keepdim=True) + self.config.rms_norm_eps
         return (widened(norm.weight) + self.gemma) * square.rsqrt(), square
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """In float32, unless it is wider already."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

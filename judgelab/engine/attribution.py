@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from judgelab.engine.architectures import widened
 from judgelab.engine.edges import SPANS
 from judgelab.engine.graph import Graph, Run
 from judgelab.engine.interface import Measure
+from judgelab.engine.tensors import widened
 
 
 def attribute(graph: Graph, run: Run, measure: Measure, both: bool = True) -> Tensor:

@@ -1,6 +1,6 @@
 """Replay with a known fault in the judge, to test a diagnosis on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -36,20 +36,20 @@ class Faulty(Replay):
 
     def read_summary(self, ids: list[int], summary: range) -> Reading:
         """Run a prompt whose summary has these positions, and keep all from there on."""
-        self._summary, self._ahead = summary, None
+        self._summary = summary
+        if self._tree:  # only its keys and values may serve again
+            self._tree = replace(self._tree, rows={})
         self._ids = self._ids[: summary.start]
         reading = self.read(ids, summary.start)
         self._ids = self._ids[: summary.start]  # the next prompt may share only sound tokens
         return reading
 
-    def _sight(self, distances: Tensor) -> Sight:
+    def _sight(self, sight: Sight) -> Sight:
         if not self.fault.cut:
-            return Sight(distances)
-        start, stop = self._summary.start, self._summary.stop
+            return sight
+        start, stop, distances = self._summary.start, self._summary.stop, sight.distances
         distances[distances[:, 0] >= stop, start:stop] = -1
-        sight = Sight(distances)
-        sight.straight = 0  # so that every query goes by the mask
-        return sight
+        return Sight(distances)  # so that every query goes by the mask
 
     def _leaving(self, layer: int, stream: Tensor, stop: int) -> tuple[Tensor, Tensor]:
         positions = torch.arange(stop - stream.shape[1], stop, device=stream.device)

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from judgelab.engine.answers import Answers
-from judgelab.engine.architectures import HeadBlocks, can_replay, widened
+from judgelab.engine.architectures import HeadBlocks, can_replay
 from judgelab.engine.attention import Sight
 from judgelab.engine.edges import EMBED, SPANS, place
 from judgelab.engine.lasting import Lasting
+from judgelab.engine.tensors import widened
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 

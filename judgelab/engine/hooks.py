@@ -1,6 +1,6 @@
 """The plain engine: TransformerLens, one full forward pass per variant. It is the definition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,6 +67,11 @@ class Hooks:
             runs.append(self._forward(ids, hooks)[tokens].cpu())
         logits = torch.stack(runs)
         return logits[1:] - logits[0]
+
+    def defer(
+        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
+    ) -> Callable[[], Tensor]:
+        return partial(self.shifts, ids, variants, every_token)
 
     @torch.enable_grad()
     def gradients(self, ids: list[int], measure: Measure) -> Tensor:

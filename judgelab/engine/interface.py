@@ -50,6 +50,11 @@ class Engine(Protocol):
     ) -> Tensor:
         """How far each variant moves the logits of the ratings, or of all: [variants, tokens]."""
 
+    def defer(
+        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
+    ) -> Callable[[], Tensor]:
+        """`shifts`, to be called later. Prompts that wait together may share their batches."""
+
     def gradients(self, ids: list[int], measure: Measure) -> Tensor:
         """The measure's gradient at every head: [layers, positions, heads, head size]."""
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from judgelab.judges.interventions import LAST, Intervention
 from judgelab.judges.judge import Judge
 
+Places = Tensor | slice | list[int]
+
 
 class Lasting:
     def __init__(self, judge: Judge) -> None:
@@ -18,7 +20,7 @@ class Lasting:
         self.silent = {s.layer for s in zeroed if s.component == "mlp" and s.position is None}
         """The layers whose MLP need not run."""
 
-    def __call__(self, layer: int, component: str, out: Tensor, last: list[int]) -> Tensor:
+    def __call__(self, layer: int, component: str, out: Tensor, last: Places) -> Tensor:
         """A part's output [rows, positions, ...], edited. Prompts end at the places `last`."""
         for edit in self.by_part.get((layer, component), ()):
             positions = last if edit.site.position == LAST else slice(None)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from judgelab.engine.architectures import widened
 from judgelab.engine.edges import (
     EMBED,
     INPUTS,
@@ -20,6 +19,7 @@ from judgelab.engine.edges import (
 )
 from judgelab.engine.graph import Graph, Run
 from judgelab.engine.interface import Variant
+from judgelab.engine.tensors import widened
 from judgelab.judges.interventions import Intervention, Site
 
 

@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from os.path import commonprefix
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from judgelab.engine.attention import Memory
+from judgelab.engine.attention import Memory, Sight
 from judgelab.engine.interface import Reading
+from judgelab.engine.tensors import sent
 from judgelab.judges.interventions import PARTS
 
-BRANCHES = 256
+BRANCHES = 384
 """Tokens that a tree may hold besides its first prompt's. Each is a key for all that follow."""
 
 
@@ -32,7 +34,9 @@ class Tree:
         self.trunk = len(first)
         """How many tokens all the prompts share."""
         self._owners = [0] * len(first)
-        for ids in map(tuple, others):
+        for ids in dict.fromkeys(map(tuple, others)):
+            if ids in self.paths:
+                continue
             shared, nearest = max((len(commonprefix([ids, known])), known) for known in self.paths)
             nodes = range(len(self.tokens), len(self.tokens) + len(ids) - shared)
             if nodes.stop > len(first) + BRANCHES:
@@ -43,14 +47,16 @@ class Tree:
             self.positions += range(shared, len(ids))
             self.trunk = min(self.trunk, shared)
 
-    def distances(self, nodes: range) -> Tensor:
-        """From each of `nodes` back to every node up to their last; negative if it is unseen."""
-        on_path = torch.zeros(len(self.paths), len(self.tokens), dtype=torch.bool)
+    def sight(self, nodes: range, device: torch.device) -> Sight:
+        """What each of `nodes` sees of the nodes up to their last: its own path."""
+        on_path = np.zeros((len(self.paths), len(self.tokens)), bool)
         for row, path in zip(on_path, self.paths.values(), strict=True):
             row[path] = True
-        positions = torch.tensor(self.positions[: nodes.stop], dtype=torch.int32)
-        related = on_path[self._owners[nodes.start : nodes.stop], : nodes.stop]
-        return (positions[nodes.start :, None] - positions).where(related, -1)
+        owners = self._owners[nodes.start : nodes.stop]
+        positions = sent(self.positions[: nodes.stop], device).int()
+        related = sent(on_path[:, : nodes.stop], device)[sent(owners, device)]
+        distances = (positions[nodes.start :, None] - positions).masked_fill_(~related, -1)
+        return Sight(distances, 0 if nodes.start else owners.count(0))
 
 
 @dataclass(frozen=True)
@@ -75,13 +81,13 @@ class TreeReading:
         outputs = {part: out[:, rows] for part, out in zip(PARTS, self.outputs, strict=True)}
         return Reading(start, outputs, self.stream[:, rows], self.logits[path[-1]])
 
-    def memory_of(self, ids: list[int]) -> list[Memory]:
-        nodes = _index(self.tree.paths[tuple(ids)], self.stream)
-        return [memory.at(nodes) for memory in self.memory]
+    def memory_at(self, nodes: list[int]) -> list[Memory]:
+        index = _index(nodes, self.stream)
+        return [memory.at(index) for memory in self.memory]
 
 
 def _index(places: list[int], like: Tensor) -> Tensor | slice:
     """Rising places, as a slice where they have no gap, since that copies nothing."""
     if places[-1] - places[0] < len(places):
         return slice(places[0], places[-1] + 1)
-    return torch.tensor(places, device=like.device)
+    return sent(places, like.device)

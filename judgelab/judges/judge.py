@@ -33,6 +33,8 @@ class Judge:
     template: Template
     edits: tuple[Intervention, ...] = ()
     """What the engines do in every run. `model` and `hooked()` stay as they are."""
+    recipe: dict[str, Any] | None = None
+    """The arguments with which `load_judge` gives the same weights in another process."""
 
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters())
@@ -186,9 +188,11 @@ class Judge:
         """A hash of the weights, settings and edits as they are now, changes in place included."""
         if self.model.device.type == "meta":
             raise JudgelabError(f"{self.name} was unloaded. Run the notebook's set-up cell again.")
-        weights = xxhash.xxh3_128()
-        for parameter in self.model.parameters():
-            weights.update(parameter.detach().reshape(-1).view(torch.uint8).cpu().numpy())
+        weights, parts = xxhash.xxh3_128(), [p.detach() for p in self.model.parameters()]
+        if self.model.device.type != "cpu":
+            parts = [torch.cat([_checksums(part) for part in parts])]
+        for part in parts:
+            weights.update(part.reshape(-1).view(torch.uint8).cpu().numpy())
         settings = {
             name: value
             for name, value in self.model.config.get_text_config().to_dict().items()
@@ -197,3 +201,12 @@ class Judge:
         kind = str(self.model.dtype), self.model.device.type
         edits = [(repr(e.site), e.action, torch.as_tensor(e.value).tolist()) for e in self.edits]
         return digest(weights.hexdigest(), repr(sorted(settings.items())), kind, *edits)
+
+
+def _checksums(weights: torch.Tensor) -> torch.Tensor:
+    """The sums of each row's bits and of each column's. To copy weights off a GPU is slow."""
+    rows = weights.reshape(-1, weights.shape[-1] if weights.ndim else 1)
+    # Two numbers or more share a word, so that no change of signs alone can cancel out.
+    whole = rows.shape[1] * rows.dtype.itemsize % 8 == 0 and rows.dtype.itemsize < 8
+    bits = rows.contiguous().view(torch.int64 if whole else torch.uint8)
+    return torch.cat([bits.sum(1), bits.sum(0)])

@@ -1,5 +1,6 @@
 """`load_judge`: a judge from a preset, a hub id or a folder."""
 
+import gc
 import math
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ from judgelab.paths import DATA
 
 PRESETS = tomllib.loads((DATA / "judges.toml").read_text(encoding="utf-8"))
 TINY = ("tiny", "tiny-base")
+HEADROOM = 1.1
+"""The least memory that a judge needs, as a multiple of its weights."""
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 
 
@@ -106,7 +109,19 @@ def load_judge(
     label += f" at strength {strength:g}" * (strength != 1)
     label += "" if layers is None else f" in {len(layers)} layers"
     chosen = chosen or load_template(_usual_template(tokenizer))
-    return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen)
+    recipe: dict[str, Any] = {
+        "name": _anywhere(name),
+        "adapter": adapter and _anywhere(adapter),
+        "device": target.type,
+    }
+    recipe |= {"dtype": model.dtype, "strength": strength, "adapter_layers": layers}
+    return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen, recipe=recipe)
+
+
+def _anywhere(name: str | Path) -> str:
+    """A folder by its whole path."""
+    folder, preset = Path(name).expanduser(), str(name).strip().lower() in PRESETS
+    return str(folder.resolve() if folder.is_dir() and not preset else name)
 
 
 def _usual_template(tokenizer: Any) -> str:
@@ -128,8 +143,17 @@ def _device(device: str | torch.device | None) -> torch.device:
     return target
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that a GPU can still give, what PyTorch holds in reserve included."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(
+        device
+    )
+
+
 def _fitting_dtype(source: str, config: Any, device: torch.device, dtype: Any) -> torch.dtype:
-    """The dtype to load in. Weights that are larger than the device's memory are refused."""
+    """The dtype to load in. Weights that leave the device no room to work are refused."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
@@ -137,11 +161,15 @@ def _fitting_dtype(source: str, config: Any, device: torch.device, dtype: Any) -
     on_gpu = device.type == "cuda"
     half = torch.bfloat16 if "gemma" in config.model_type else torch.float16  # Gemma overflows it
     dtype = dtype or (half if on_gpu and count > 3e9 else torch.float32)
-    room = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
-    if count * dtype.itemsize > room:
+    if on_gpu:
+        gc.collect()  # a judge that was let go still holds its memory
+    room = free_memory(device) if on_gpu else psutil.virtual_memory().total
+    if HEADROOM * count * dtype.itemsize > room:
+        halved = f"dtype='{str(half).removeprefix('torch.')}', " * (HEADROOM * count * 2 <= room)
         raise JudgelabError(
             f"{source} does not fit: its weights take {count * dtype.itemsize / 1e9:.0f} GB, and "
-            f"the {device.type} has {room / 1e9:.0f} GB. Use a larger GPU or a smaller judge."
+            f"the {device.type} has {room / 1e9:.0f} GB{' free' * on_gpu}. "
+            f"Use {halved}a larger GPU or a smaller judge."
         )
     return dtype
 

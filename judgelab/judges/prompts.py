@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import TemplateError
 
 from judgelab.corpus.pairs import ADEQUACY
@@ -18,28 +19,31 @@ from judgelab.judges.template import Template
 
 Span = tuple[int, int]
 Fields = Iterable[tuple[str, str]]
+KEPT = 4096
+"""Prompts that a judge keeps, since a sweep needs each one several times."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """A prompt's tokens. `spans` gives each one's characters, counted from the summary's start."""
 
     text: str
     ids: list[int]
-    spans: list[Span]
+    spans: np.ndarray
     origin: int = 0
     """Where the summary starts in `text`."""
 
     @property
     def pieces(self) -> list[str]:
         """Each token's text. Where several tokens share a character, the first one gets it."""
-        ends = accumulate((self.origin + end for _, end in self.spans), max, initial=0)
+        ends = accumulate((self.origin + self.spans[:, 1]).tolist(), max, initial=0)
         return [self.text[start:end] for start, end in pairwise(ends)]
 
     def tokens_in(self, start: int, end: int) -> list[int]:
         """Positions of the tokens that touch `summary[start:end]`; if it is empty, of the next."""
-        inside = [i for i, (a, b) in enumerate(self.spans) if a < end and b > start and start < end]
-        return inside or [next(i for i, (_, b) in enumerate(self.spans) if b > start)]
+        later = self.spans[:, 1] > start
+        inside = np.flatnonzero(later & (self.spans[:, 0] < end)).tolist() if start < end else []
+        return inside or [int(np.flatnonzero(later)[0])]
 
     def summary_tokens(self, summary: str) -> range:
         first, *rest = self.tokens_in(0, len(summary))
@@ -61,6 +65,10 @@ class Prompter:
 
     tokenizer: Any
     template: Template
+    _built: dict[tuple, Prompt] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple:
+        return Prompter, (self.tokenizer, self.template)
 
     @property
     def rating_ids(self) -> list[int]:
@@ -79,6 +87,16 @@ class Prompter:
 
         `fields` fill more of the template's braces, and a `rationale` goes before the cue.
         """
+        key = document, summary, criterion, tuple(fields), rationale
+        prompt = self._built.pop(key, None) or self._build(*key)
+        self._built[key] = prompt
+        if len(self._built) > KEPT:
+            del self._built[next(iter(self._built))]
+        return replace(prompt, ids=list(prompt.ids))
+
+    def _build(
+        self, document: str, summary: str, criterion: str, fields: Fields, rationale: str
+    ) -> Prompt:
         text, origin, given = self._fill(document, summary, criterion, fields)
         given.append((len(text), len(text) + len(rationale)))
         text += rationale + self.template.cue
@@ -94,21 +112,19 @@ class Prompter:
         text, origin, given = self._fill(document, summary, criterion, fields)
         return Prompt(text, *self._tokens(text, origin, given), origin)
 
-    def _tokens(self, text: str, origin: int, given: list[Span]) -> tuple[list[int], list[Span]]:
+    def _tokens(self, text: str, origin: int, given: list[Span]) -> tuple[list[int], np.ndarray]:
         """A special token's string is plain text inside the spans that the user has `given`."""
-        encoded = self._encode(text, return_offsets_mapping=True)
-        ids: list[int] = []
-        spans: list[Span] = []
-        for token, (a, b) in zip(encoded.input_ids, encoded.offset_mapping, strict=True):
-            tokens = [token]
-            if token in self._special and any(x < b and a < y for x, y in given):
+        encoded = self._encode(text, return_offsets_mapping=True, return_attention_mask=False)
+        ids, spans = encoded.input_ids, encoded.offset_mapping
+        for place in reversed([n for n, token in enumerate(ids) if token in self._special]):
+            a, b = spans[place]
+            if any(x < b and a < y for x, y in given):
                 tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
-            ids += tokens
-            spans += [(a - origin, b - origin)] * len(tokens)
+                ids[place : place + 1], spans[place : place + 1] = tokens, [(a, b)] * len(tokens)
         bos = self.tokenizer.bos_token_id
         if bos is not None and ids[0] != bos:
-            return [bos, *ids], [(-origin, -origin), *spans]
-        return ids, spans
+            ids, spans = [bos, *ids], [(0, 0), *spans]
+        return ids, np.fromiter(chain(*spans), np.int32).reshape(-1, 2) - origin
 
     def word_id(self, word: str) -> int | None:
         """The token of a word in running text (mind its leading space), or None if it has more."""

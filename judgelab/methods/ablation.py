@@ -65,6 +65,7 @@ class Ablation:
         used = reference if kind == "mean" else ()
         self._prompts = sorted(ids for pair in used for ids in judge.encode(pair))
         self._means: Tensor | None = None
+        self._each: tuple[object, list[Variant]] = None, []
         self.settings = {"at": at, "ablation": kind, "reference": digest(self._prompts)}
 
     def read(self, runner: Runner, ids: list[int]) -> Reading:
@@ -91,6 +92,12 @@ class Ablation:
                 total, count = total + outputs.sum(1, dtype=torch.float32), count + outputs.shape[1]
             self._means = (total / count).to(outputs.dtype)
         return self._means
+
+    def each(self, runner: Runner, ids: list[int], heads: list[Head]) -> list[Variant]:
+        """A variant for each head. Prompts of one length share them, as they number thousands."""
+        if self._each[0] != (len(ids), heads):
+            self._each = (len(ids), heads), [self.variant(runner, ids, [head]) for head in heads]
+        return self._each[1]
 
     def variant(self, runner: Runner, ids: list[int], nodes: Iterable[Node]) -> Variant:
         """All of `nodes` removed at once."""

@@ -26,6 +26,6 @@ def attention(judge: Judge, pair: Pair, heads: Iterable[Head] | None = None) -> 
         text["on_edit"] = text.position.isin(edited if side == "corrupt" else [])
         rows = pd.DataFrame(chosen, columns=["layer", "head"]).merge(text, how="cross")
         tables.append(rows.assign(side=side, weight=weights.flatten().numpy()))
-    table = labelled(pd.concat(tables, ignore_index=True), pair)
+    table = labelled(tables, [pair] * len(tables))
     table.attrs = {"judge": judge.name, "layers": judge.layers}
     return table[[*LABELS, "side", "layer", "head", "position", "token", "on_edit", "weight"]]

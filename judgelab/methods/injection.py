@@ -1,12 +1,12 @@
 """Format transfer injection: copy heads' and MLPs' outputs from one format's run into another's."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from functools import cache
 from itertools import product
 
 import pandas as pd
 
 from judgelab.corpus.pairs import Pair
+from judgelab.engine import choose_engine
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
@@ -42,10 +42,10 @@ def inject(
     named = Groups(groups, list(controls), each)
     lists = [checked_nodes(donor, nodes) for nodes in named.members]
 
-    own_runner = cache(lambda runner: Runner(donor, runner.name))
+    own_runner = Runner(donor, choose_engine(donor, engine))
 
     def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
-        reader = own_runner(runner) if donor.prompter.fork != recipient.prompter.fork else runner
+        reader = own_runner if donor.prompter.fork != recipient.prompter.fork else runner
         sources = [reader.engine.read(ids, len(ids) - 1) for ids in donor.encode(pair)]
         rated = Contrast(donor, *(source.logits for source in sources))
         given = [

@@ -16,6 +16,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import torch
 
 from judgelab.corpus.pairs import Pair
 from judgelab.engine.interface import Reading
@@ -23,7 +24,7 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Ablation, Head, checked_heads
 from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns
-from judgelab.methods.sweep import LABELS, Method, Runner, as_pairs, sweep
+from judgelab.methods.sweep import LABELS, Method, Rows, Runner, as_pairs, sweep
 
 _HEAD = ["layer", "head"]
 _COLUMNS = [*_HEAD, *(f"patched_{metric}" for metric in METRICS)]
@@ -44,7 +45,7 @@ class _Knocker:
         kind = "gradient" if self.estimated else self.ablation.at
         return Method(f"knockout-{kind}", settings, _COLUMNS, self)
 
-    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
+    def __call__(self, runner: Runner, pair: Pair) -> Rows:
         self.ablation.values(runner)
         clean, corrupt = runner.judge.prompts(pair)
         before = runner.read_clean(clean, len(clean.ids) - 1)
@@ -54,16 +55,20 @@ class _Knocker:
         if dropped_by_both(baseline, self.min_gap):
             return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
 
-        table = pd.DataFrame(self.heads, columns=_HEAD, dtype=float).reindex(columns=_COLUMNS)
+        columns = (
+            dict.fromkeys(_COLUMNS, np.nan)
+            | dict(zip(_HEAD, np.array(self.heads, float).T, strict=True))
+            | baseline
+        )
         if metric := self.estimated:
-            shifts = self._first_order(runner, corrupt.ids, after, contrast, metric)
-            table[f"patched_{metric}"] = baseline[f"corrupt_{metric}"] + shifts
-        else:
-            variants = [self.ablation.variant(runner, corrupt.ids, [head]) for head in self.heads]
-            logits = contrast.corrupt + runner.engine.shifts(corrupt.ids, variants)
-            for metric in METRICS:
-                table[f"patched_{metric}"] = contrast.measure(metric, logits).numpy()
-        return table.assign(**baseline)
+            moves = self._first_order(runner, corrupt.ids, after, contrast, metric)
+            return pd.DataFrame(
+                columns | {f"patched_{metric}": baseline[f"corrupt_{metric}"] + moves}
+            )
+        shifts = runner.engine.defer(
+            corrupt.ids, self.ablation.each(runner, corrupt.ids, self.heads)
+        )
+        return lambda: pd.DataFrame(columns | contrast.patched(shifts()))
 
     def _first_order(
         self, runner: Runner, ids: list[int], reading: Reading, contrast: Contrast, metric: str
@@ -72,8 +77,8 @@ class _Knocker:
         means, sums = self.ablation.values(runner), []
         for layer, outputs in enumerate(reading.outputs["head"]):
             change = (0.0 if means is None else means[layer]) - outputs.float()
-            sums.append((change * slopes[layer]).sum((0, 2)).tolist())
-        return np.array([sums[layer][head] for layer, head in self.heads])
+            sums.append((change * slopes[layer]).sum((0, 2)))
+        return torch.stack(sums).cpu().double().numpy()[tuple(np.array(self.heads).T)]
 
 
 def knockout(

@@ -14,10 +14,12 @@ clean and corrupt are within 1e-6 of each other, which only `min_gap=0` lets thr
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from judgelab.engine.tensors import sent
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 
@@ -36,21 +38,27 @@ class Contrast:
     """The clean and the corrupt run of one pair, from their logits over the vocabulary."""
 
     def __init__(self, judge: Judge, clean: Tensor, corrupt: Tensor) -> None:
-        logits = torch.stack([clean, corrupt]).cpu().double()
-        if not logits[:, judge.rating_ids].isfinite().all():
+        logits, ids = torch.stack([clean, corrupt]), judge.rating_ids
+        likeliest = logits.argmax(-1, keepdim=True).to(logits)
+        parts = logits[:, sent(ids, logits.device)], logits.logsumexp(-1, keepdim=True), likeliest
+        ratings, totals, likeliest = torch.cat(parts, 1).cpu().double().split([len(ids), 1, 1], 1)
+        if not ratings.isfinite().all():
             raise JudgelabError(
-                f"The logits of {judge.name} overflow. Load it with dtype='float32'."
+                f"The logits of {judge.name} overflow. Load it with dtype='bfloat16' or 'float32'."
             )
-        self.ratings = judge.ratings
-        self.clean, self.corrupt = logits[:, judge.rating_ids]
-        self.mass = logits.softmax(-1)[:, judge.rating_ids].sum(-1).tolist()
-        self.rated = set(logits.argmax(-1).tolist()) <= set(judge.rating_ids)
+        self.ratings, (self.clean, self.corrupt) = judge.ratings, ratings
+        self.mass = (ratings - totals).exp().sum(-1).clamp(max=1).tolist()
+        self.rated = set(likeliest.flatten().tolist()) <= set(ids)
 
     def measure(self, metric: str, logits: Tensor) -> Tensor:
         """X for rating logits of shape [..., ratings]."""
         if metric == "expected":
             return expected_rating(logits, self.ratings)
         return logits[..., self.clean.argmax()] - logits[..., self.corrupt.argmax()]
+
+    def patched(self, shifts: Tensor) -> dict[str, np.ndarray]:
+        """Both measures of the corrupt run, with each of the `shifts` of its rating logits."""
+        return {f"patched_{m}": self.measure(m, self.corrupt + shifts).numpy() for m in METRICS}
 
     def baseline(self) -> dict[str, Any]:
         """All that the filters need, under the names in `BASELINE`."""

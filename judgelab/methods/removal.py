@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import pandas as pd
 import torch
@@ -26,9 +25,8 @@ class _Remover:
     lists: list[list[Node]]
     clean: tuple[object, Tensor, Tensor] | None = field(default=None, init=False)
     """The last clean prompt and its results, which its other pairs share."""
-
-    def __post_init__(self) -> None:
-        self._edited = lru_cache(8)(self._open)  # each holds one prompt's keys and values
+    edited: dict[int, Replay] = field(default_factory=dict, init=False)
+    """The last groups' engines. Each holds one prompt's keys and values."""
 
     def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
         everywhere = self.ablation.at == "all" and runner.name == "replay"
@@ -41,10 +39,15 @@ class _Remover:
         table = pd.DataFrame(dict(zip(_COLUMNS, [met, *ratings], strict=True)))
         return table.assign(**contrast.baseline())
 
-    def _open(self, runner: Runner, group: int) -> Replay:
+    def _edited(self, runner: Runner, group: int) -> Replay:
         """The removal comes before the judge's own edits, as a variant does."""
-        removal = self.ablation.variant(runner, [], self.lists[group])
-        return Replay(replace(runner.judge, edits=()).with_edits(*removal, *runner.judge.edits))
+        if not (engine := self.edited.pop(group, None)):
+            removal = self.ablation.variant(runner, [], self.lists[group])
+            engine = Replay(
+                replace(runner.judge, edits=()).with_edits(*removal, *runner.judge.edits)
+            )
+        self.edited = dict([*self.edited.items()][-7:]) | {group: engine}
+        return engine
 
     def _as_edits(self, runner: Runner, pair: Pair, met: list[int]) -> tuple[Contrast, Tensor]:
         """A variant at all positions runs whole prompts. An edited judge shares their beginning."""

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from tqdm import tqdm
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine import ENGINES, choose_engine
 from judgelab.engine.interface import Engine, Reading
+from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.prompts import Prompt
+from judgelab.methods.cluster import spread
 from judgelab.methods.metrics import BASELINE, check_filter, why_dropped
 from judgelab.store import shipped
 from judgelab.store.shards import Store
@@ -26,6 +29,9 @@ from judgelab.store.shards import Store
 LABELS = ["pair_id", "document_id", "attack", "criterion"]
 SIDES = {0: "clean", 1: "corrupt"}
 COMPUTED, STORED = "computed here", "read from the result store"
+TOGETHER = 16
+"""Pairs of a document whose interventions may share a batch."""
+Rows = pd.DataFrame | Callable[[], pd.DataFrame]
 
 
 def from_shipped() -> str:
@@ -70,23 +76,26 @@ class Runner:
 class Method:
     """`compute` gives one pair's rows, at least one, with `columns` and those of `BASELINE`.
 
-    `settings` holds all else that decides them, the method's version included.
+    It may give a function that makes them, which is called once the document's next pairs are
+    under way too. `settings` holds all else that decides them, the method's version included.
     """
 
     name: str
     settings: dict[str, Any]
     columns: list[str]
-    compute: Callable[[Runner, Pair], pd.DataFrame]
+    compute: Callable[[Runner, Pair], Rows]
 
 
 def as_pairs(pairs: Iterable[Pair] | Pair) -> Pairs:
     return Pairs([pairs] if isinstance(pairs, Pair) else pairs)
 
 
-def labelled(rows: pd.DataFrame, pair: Pair) -> pd.DataFrame:
-    """One pair's rows with the columns of `LABELS`."""
-    labels = pair.id, pair.document_id, pair.attack, pair.criterion
-    return rows.assign(**dict(zip(LABELS, labels, strict=True)))
+def labelled(tables: list[pd.DataFrame], pairs: list[Pair]) -> pd.DataFrame:
+    """Each pair's rows, as one table with the columns of `LABELS`."""
+    labels = [(pair.id, pair.document_id, pair.attack, pair.criterion) for pair in pairs]
+    owners = np.repeat(np.arange(len(pairs)), [len(rows) for rows in tables])
+    named = pd.DataFrame(labels, columns=LABELS).take(owners).reset_index(drop=True)
+    return pd.concat([named, pd.concat(tables, ignore_index=True)], axis=1)
 
 
 def sweep(
@@ -108,14 +117,15 @@ def sweep(
 
     kept, dropped = [], Counter[str]()
     for pair in pairs:
-        rows = tables[keys[pair.id]]
-        if reason := why_dropped(rows.iloc[0], metric, min_gap):
+        if min_gap and (reason := why_dropped(tables[keys[pair.id]].iloc[0], metric, min_gap)):
             dropped[reason] += 1
         else:
-            kept.append(labelled(rows, pair))
+            kept.append(pair)
     columns = [*LABELS, *BASELINE, *method.columns]
-    empty = pd.DataFrame(columns=columns, dtype=float).astype(dict.fromkeys(LABELS, str))
-    table = pd.concat(kept, ignore_index=True)[columns] if kept else empty
+    if kept:
+        table = labelled([tables[keys[pair.id]] for pair in kept], kept)[columns]
+    else:
+        table = pd.DataFrame(columns=columns, dtype=float).astype(dict.fromkeys(LABELS, str))
     table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(pairs)}
     table.attrs |= {"metric": metric, "dropped": dict(dropped), "sources": dict(sources)}
     return table
@@ -130,37 +140,65 @@ def _gather(
 ) -> tuple[dict[str, pd.DataFrame], Counter[str]]:
     """Each pair's rows by its key, and how many came from where."""
     judge = runner.judge
-    decisive = judge.fingerprint(), judge.ratings, judge.rating_ids, runner.name, method.settings
+    weights = judge.fingerprint()
+    decisive = weights, judge.ratings, judge.rating_ids, runner.name, method.settings
     name = f"{method.name}-{digest(*decisive)}"
     store = None if judge.has_user_hooks() else Store.default()
-    ready = _trusted(name, method, runner, pairs, keys) if store else {}
-    tables, sources = {}, Counter[str]()
-    with progress_bar(method.name, len(pairs), progress) as bar:
+    ready = _trusted(name, method, Runner(judge, runner.name), pairs, keys) if store else {}
+    tables, sources = dict[str, pd.DataFrame](), Counter[str]()
+    bar = progress_bar(method.name, len(pairs), progress)
+
+    def lacking() -> Iterator[list[Pair]]:
+        """Each document's pairs to compute. A run beside this one may store some until then."""
         for group in pairs.by_document().values():
-            document = digest(group[0].document or group[0].summary)
-            shard = _by_key(store.get(name, document)) if store else {}
-            stored = len(shard)
-            group = sorted(group, key=_reading_order)
-            if new := [p for p in group if keys[p.id] not in shard and keys[p.id] not in ready]:
-                runner.engine.expect([ids for pair in new for ids in judge.encode(pair)])
-            try:
-                for pair in group:
-                    key = keys[pair.id]
-                    if key in shard:
-                        source = STORED
-                    elif key in ready:
-                        source = from_shipped()
-                    else:
-                        source = COMPUTED
-                        shard[key] = method.compute(runner, pair).assign(key=key)
+            shard, new = _by_key(store.get(name, _shard(group[0]))) if store else {}, {}
+            for pair in sorted(group, key=_reading_order):
+                if (key := keys[pair.id]) in shard or key in new:
+                    sources[STORED] += 1
+                elif key in ready:
+                    sources[from_shipped()] += 1
+                else:
+                    sources[COMPUTED] += 1
+                    new[key] = pair
+                if key not in new:
                     tables[key] = shard[key] if key in shard else ready[key]
-                    sources[source] += 1
+            bar.update(len(group) - len(new))
+            if new:
+                yield list(new.values())
+
+    with bar:
+        for group, found in spread(partial(_computed, method, runner), lacking(), judge, weights):
+            fresh = {}
+            try:
+                for pair, rows in zip(group, found, strict=True):
+                    fresh[keys[pair.id]] = tables[keys[pair.id]] = rows
                     bar.update()
             finally:  # an interrupted sweep keeps the pairs that it finished
-                if store and len(shard) > stored:
-                    meanwhile = _by_key(store.get(name, document))  # from a notebook beside this
-                    store.put(name, document, pd.concat((meanwhile | shard).values()))
+                if store and fresh:
+                    store.add(name, _shard(group[0]), fresh)
     return tables, sources
+
+
+def _shard(pair: Pair) -> str:
+    return digest(pair.document or pair.summary)
+
+
+def _computed(method: Method, runner: Runner, pairs: list[Pair]) -> Iterator[pd.DataFrame]:
+    """The rows of each pair of one document."""
+    waiting: list[Rows] = []
+    try:
+        runner.engine.expect([ids for pair in pairs for ids in runner.judge.encode(pair)])
+        for pair in pairs:
+            waiting.append(method.compute(runner, pair))
+            if not callable(waiting[0]) or len(waiting) == TOGETHER or pair is pairs[-1]:
+                while waiting:
+                    rows = waiting.pop(0)
+                    yield rows() if callable(rows) else rows
+    except torch.OutOfMemoryError:
+        raise JudgelabError(
+            f"The GPU has too little memory for {method.name} on {pairs[0].document_id!r}. "
+            "Free some, or use 16 bits, shorter documents or a larger GPU."
+        ) from None
 
 
 def _trusted(
@@ -173,7 +211,7 @@ def _trusted(
         return {}
     # The cheapest pair that has all its rows: one whose edit is near the end.
     pair = min(covered, key=lambda p: (len(ready[keys[p.id]]) == 1, _tail(p)))
-    live, old = method.compute(runner, pair), ready[keys[pair.id]]
+    (live,), old = _computed(method, runner, [pair]), ready[keys[pair.id]]
     columns = BASELINE + method.columns
     return ready if is_reproduced(method.name, live[columns], old[columns]) else {}
 

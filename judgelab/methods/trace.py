@@ -18,7 +18,7 @@ from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
 from judgelab.methods.alignment import anchors, counterparts
 from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns
-from judgelab.methods.sweep import LABELS, Method, Runner, sweep
+from judgelab.methods.sweep import LABELS, Method, Rows, Runner, sweep
 
 _PLACE = ["layer", "component", "anchor", "offset", "on_edit"]
 _COLUMNS = [*_PLACE, *(f"patched_{metric}" for metric in METRICS), "same_length"]
@@ -32,7 +32,7 @@ class _Tracer:
     components: list[str]
     min_gap: float
 
-    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
+    def __call__(self, runner: Runner, pair: Pair) -> Rows:
         clean, corrupt = runner.judge.prompts(pair)
         last, edited = len(corrupt.ids) - 1, anchors(pair, clean, corrupt)
         if self.at == "last":
@@ -55,16 +55,22 @@ class _Tracer:
         twins = product(self.layers, self.components, sources.values())
         donors = [before.at(Site(*twin)) for twin in twins]
         variants = [[Intervention(s, "replace", d)] for s, d in zip(sites, donors, strict=True)]
-        logits = contrast.corrupt + runner.engine.shifts(corrupt.ids, variants)
-        rows, listed = [], []
-        for (anchor, offset), layer, part in product(places, self.layers, self.components):
-            rows.append((layer, COMPONENTS.index(part), anchor, offset, anchor + offset in edited))
-            listed.append(Site(layer, part, anchor + offset))
-        table = pd.DataFrame(rows, columns=_PLACE, dtype=float)
-        for metric in METRICS:
-            patched = dict(zip(sites, contrast.measure(metric, logits).tolist(), strict=True))
-            table[f"patched_{metric}"] = [patched.get(site, np.nan) for site in listed]
-        return table.assign(**baseline)
+        shifts = runner.engine.defer(corrupt.ids, variants)
+        numbers = {(site.layer, site.component, site.position): n for n, site in enumerate(sites)}
+        places_of = list(product(places, self.layers, self.components))
+        listed = [numbers.get((layer, part, a + n), -1) for (a, n), layer, part in places_of]
+        cells = [
+            (layer, COMPONENTS.index(part), a, n, a + n in edited)
+            for (a, n), layer, part in places_of
+        ]
+
+        def rows() -> pd.DataFrame:
+            patched = contrast.patched(shifts())
+            columns = dict(zip(_PLACE, np.array(cells, float).T, strict=True))
+            columns |= {name: np.append(x, np.nan)[listed] for name, x in patched.items()}
+            return pd.DataFrame(columns | baseline)
+
+        return rows
 
 
 def trace(

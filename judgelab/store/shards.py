@@ -1,10 +1,12 @@
 """The result store: `<folder>/<sweep>/<document>.parquet`, written whole or not at all."""
 
+import json
 import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,18 +15,24 @@ from judgelab.errors import JudgelabError
 from judgelab.files import replacing
 
 FORMAT = 1
-_FORMAT_KEY = b"judgelab_format"
+_FORMAT_KEY, _SHAPE_KEY = b"judgelab_format", b"judgelab_shape"
+
+
+def _shape(arrow: pa.Table) -> bytes:
+    """Parquet has checksums for the values, and none for their number or their columns' names."""
+    return json.dumps([arrow.num_rows, *arrow.column_names]).encode()
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
     arrow = pa.Table.from_pandas(table, preserve_index=False)
-    arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
+    arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT), _SHAPE_KEY: _shape(arrow)})
     try:
         with replacing(path) as draft:
-            pq.write_table(arrow, draft, compression="zstd")
+            pq.write_table(arrow, draft, compression="zstd", write_page_checksum=True)
     except OSError as error:
         raise JudgelabError(
-            f"Cannot store results in {path.parent} ({error}). Point JUDGELAB_CACHE elsewhere."
+            f"Cannot store results in {path.parent} ({error}). Make room, or point JUDGELAB_CACHE "
+            "elsewhere. What is stored is whole, and the same command goes on from there."
         ) from None
 
 
@@ -33,9 +41,12 @@ def read_table(path: Path) -> pd.DataFrame | None:
     if not path.is_file():
         return None
     try:
-        arrow = pq.read_table(path)
-        version = int((arrow.schema.metadata or {})[_FORMAT_KEY])
-    except (OSError, ValueError, KeyError):
+        arrow = pq.read_table(path, page_checksum_verification=True)
+        notes = arrow.schema.metadata or {}
+        version = int(notes[_FORMAT_KEY])
+        if version <= FORMAT and notes.get(_SHAPE_KEY, _shape(arrow)) != _shape(arrow):
+            raise ValueError
+    except (OSError, ValueError, KeyError, pa.ArrowException):
         warnings.warn(f"{path} is damaged, so its results are computed again.", stacklevel=2)
         return None
     if version > FORMAT:
@@ -64,3 +75,11 @@ class Store:
 
     def put(self, sweep: str, document: str, table: pd.DataFrame) -> None:
         write_table(table, self.folder / sweep / f"{document}.parquet")
+
+    def add(self, sweep: str, document: str, tables: dict[str, pd.DataFrame]) -> None:
+        """Put tables in a shard under their `key`, and keep what else it holds by now."""
+        keys = np.repeat(list(tables), [len(table) for table in tables.values()])
+        parts = [pd.concat(tables.values(), ignore_index=True).assign(key=keys)]
+        if (old := self.get(sweep, document)) is not None:
+            parts.insert(0, old[~old.key.isin(tables)])
+        self.put(sweep, document, pd.concat(parts))

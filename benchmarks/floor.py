@@ -1,0 +1,60 @@
+"""The floor of a sweep, for speed.py: the matrix products that it cannot avoid, and nothing else.
+
+They are counted, and charged at the best rate at which the model's own matrices multiply here.
+Attention's two products are charged at that rate too.
+"""
+
+import time
+
+import torch
+from rivals import TAIL
+
+import judgelab as jl
+from judgelab.engine.architectures import Blocks
+from judgelab.judges.interventions import Site
+
+
+def best_rate(judge: jl.Judge) -> float:
+    """Multiply-adds a second, over several numbers of rows, by torch's library and by replay's."""
+    model, blocks = judge.model, Blocks(judge.model)
+    plain = [module for layer in blocks.layers for module in (layer.self_attn, layer.mlp)]
+    rates = []
+    for modules in plain, [*blocks.attention, *blocks.mlps]:
+        products = [
+            (product, getattr(product, "tensors", None) or [product.weight])
+            for module in modules
+            for name, product in module.named_children()
+            if name.endswith("_proj")
+        ]
+        for rows in (512, 2048) if model.device.type == "cpu" else (2048, 8192, 8192):
+            widths = {weight.shape[1] for _, (weight, *_) in products}
+            inputs = {
+                n: torch.randn(rows, n, device=model.device, dtype=model.dtype) for n in widths
+            }
+            inputs[judge.width][0, 0].item()
+            start = time.perf_counter()
+            for product, (weight, *_) in products:
+                out = product(inputs[weight.shape[1]])
+            out[0, 0].item()
+            size = sum(weight.numel() for _, (weight, *_) in products)
+            rates.append(rows * size / (time.perf_counter() - start))
+    return max(rates)
+
+
+def unavoidable(judge: jl.Judge, tokens: int, pairs: int, sites: list[Site]) -> float:
+    """Multiply-adds for one document, each of whose pairs has the `sites`."""
+    block = judge.model.model.layers[0]
+    attention, mlp = block.self_attn, sum(weight.numel() for weight in block.mlp.parameters())
+    keys = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
+    rest = attention.q_proj.weight.numel() + attention.o_proj.weight.numel() + mlp
+
+    def above(layer: int, tail: int) -> float:
+        """The blocks from `layer` up. The top one needs only keys and values, but at the end."""
+        whole = judge.layers - 1 - layer
+        token = rest + 2 * attention.q_proj.out_features * (tokens - tail / 2)
+        return 0 if whole < 0 else whole * tail * (keys + token) + tail * keys + token
+
+    patches = sum(
+        above(s.layer + 1, -(s.position or 0)) + mlp * (s.component != "mlp") for s in sites
+    )
+    return above(0, tokens) + pairs * (above(0, TAIL) + patches)

@@ -1,0 +1,140 @@
+"""Run variants on the tails of prompts that were read.
+
+Each variant joins the batch at its own step as a copy of row 0, which has no intervention and is
+the batch's baseline. Prompts whose variants follow one plan stand side by side in every row.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from judgelab.engine.attention import Sight
+from judgelab.engine.interface import Variant
+from judgelab.engine.steps import Steps, step_of
+from judgelab.engine.tails import Tails
+from judgelab.engine.tensors import sent
+from judgelab.engine.tree import TreeReading
+from judgelab.judges.interventions import PARTS
+
+Move = tuple[int, str, int | None, int | None]
+"""An intervention without its value: the step, the action, the place in the tail, and the head."""
+
+
+@dataclass(eq=False)
+class Job:
+    """Variants of the prompt on a `path`, which change nothing before `start`.
+
+    They come in order of joining.
+    """
+
+    path: list[int]
+    start: int
+    variants: list[Variant]
+    every_token: bool
+    done: Callable[[Tensor], None]
+    """Takes their shifts."""
+
+    @property
+    def tail(self) -> int:
+        return len(self.path) - self.start
+
+    @cached_property
+    def plan(self) -> list[list[Move]]:
+        start = self.start
+        return [
+            [
+                (
+                    step_of(i),
+                    i.action,
+                    None if (p := i.site.position) is None else p - start,
+                    i.site.head,
+                )
+                for i in variant
+            ]
+            for variant in self.variants
+        ]
+
+    def goes_with(self, other: "Job") -> bool:
+        """Whether the two can share a batch. Whole prompts fill one alone."""
+        alike = self.tail == other.tail and self.every_token == other.every_token
+        return alike and bool(self.start and other.start) and self.plan == other.plan
+
+
+def run_batch(steps: Steps, tree: TreeReading, jobs: Sequence[Job], part: slice) -> Tensor:
+    """The top streams of row 0 and of a `part` of the variants: [rows, jobs, positions, hidden]."""
+    tail, reach = jobs[0].tail, steps.answers.reach
+    plans, variants = jobs[0].plan[part], [job.variants[part] for job in jobs]
+    joins = Counter(min(move[0] for move in plan) for plan in plans)
+    layer, device = min(joins) // len(PARTS), tree.stream.device
+    rows = [tree.rows[node] for job in jobs for node in job.path[job.start :]]
+    stream = out = tree.stream[layer, None][:, sent(rows, device)]
+    positions = [position for job in jobs for position in range(job.start, len(job.path))]
+    rotations, due = steps.blocks.rotations(stream, positions), _schedule(plans, device)
+    sight: Sight | Tails = Sight.of_tail(0, tail, device)
+    if jobs[0].start:
+        sight = Tails([job.path[: job.start] for job in jobs], tail, stream)
+
+    def apart(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(1, (len(jobs), tail))
+
+    for step in range(len(PARTS) * layer, steps.count):
+        if step < steps.count - 1:
+            memory = tree.memory[step // len(PARTS)] if jobs[0].start else None
+            out = steps.output(step, stream, out, rotations, sight, memory)
+        else:  # the top MLP counts at the last positions alone
+            out = steps.blocks.mlp(-1, apart(stream)[:, :, -reach:])
+            out = F.pad(out, (0, 0, tail - reach, 0)).flatten(1, 2)
+        if joining := joins[step]:
+            stream, out = (
+                torch.cat([t, t[:1].expand(joining, *t.shape[1:])]) for t in (stream, out)
+            )
+        for group in due[step]:
+            group.apply(apart(out if out.ndim == 4 else out[:, :, None]), variants)
+        stream, out = steps.added(step, stream, out, slice(tail - reach, None, tail))
+    return apart(stream)[:, :, -reach:]
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Interventions of one step and action, each in a row of its own, which are applied at once.
+
+    A member is the number of a variant, and of an intervention in it.
+    """
+
+    members: list[tuple[int, int]]
+    place: tuple
+
+    def apply(self, out: Tensor, variants: list[list[Variant]]) -> None:
+        """`out` is [rows, jobs, positions, heads, size]."""
+        chosen, (v, i) = out[self.place], self.members[0]
+        together = variants[0][v][i]
+        if together.action != "zero":
+            given = (job[v][i].value for v, i in self.members for job in variants)
+            values = [torch.as_tensor(x, dtype=out.dtype, device=out.device) for x in given]
+            stacked = torch.stack([value.expand(chosen.shape[2:]) for value in values])
+            together = replace(together, value=stacked.view(chosen.shape))
+        new = together.applied_to(chosen)
+        out[self.place] = new if isinstance(new, Tensor) else chosen.fill_(new)
+
+
+def _schedule(plans: list[list[Move]], device: torch.device) -> dict[int, list[_Group]]:
+    """Each step's groups. Those of one variant keep their order."""
+    found = defaultdict(list)
+    for v, plan in enumerate(plans):
+        turns: dict[int, int] = {}
+        for i, (step, action, place, head) in enumerate(plan):
+            turn = turns[step] = turns.get(step, 0) + 1
+            found[step, turn, action, place is None].append((v + 1, place or 0, head or 0, i))
+    kinds, due = sorted(found), defaultdict(list)
+    indices = sent([entry for kind in kinds for entry in found[kind]], device).T
+    for kind, (rows, places, heads, _) in zip(
+        kinds, indices.split([len(found[k]) for k in kinds], 1), strict=True
+    ):
+        place = rows, slice(None), slice(None) if kind[-1] else places, heads
+        due[kind[0]].append(_Group([(row - 1, i) for row, _, _, i in found[kind]], place))
+    return due

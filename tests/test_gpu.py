@@ -1,0 +1,140 @@
+"""What only a CUDA device can show."""
+
+import os
+import re
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import torch
+from conftest import FAMILIES
+
+import judgelab as jl
+from judgelab.engine.replay import Replay
+from judgelab.judges.interventions import Intervention, Site
+from judgelab.judges.tiny import tiny_model
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+
+
+def sweeps(judge, pairs, **options):
+    tables = [jl.trace(judge, pairs, at, min_gap=0, **options) for at in ("last", "window")]
+    tables += [jl.knockout(judge, pairs, at, min_gap=0, **options) for at in ("last", "all")]
+    return pd.concat(tables)[["clean", "corrupt", "patched"]]
+
+
+@every_family
+def test_each_dtype_gives_the_numbers_of_the_cpu_within_its_rounding(make_judge, family, pairs):
+    expected = sweeps(make_judge(family), pairs)
+    for dtype, limit in (torch.float32, 1e-4), (torch.float16, 0.02), (torch.bfloat16, 0.15):
+        judge = make_judge(family)
+        judge.model.to("cuda", dtype)
+        assert (sweeps(judge, pairs) - expected).abs().mean().max() < limit, dtype
+        noise = jl.rounding_noise(judge, pairs)[["rating", "gap", "patch"]].mean()
+        assert noise.max() < limit and (noise.min() > 0) == (dtype != torch.float32)
+
+
+@every_family
+def test_replay_equals_hooks(make_judge, family, pairs):
+    judge = make_judge(family)
+    judge.model.cuda()
+    fast, plain = (sweeps(judge, pairs[0], engine=name) for name in ("replay", "hooks"))
+    pd.testing.assert_frame_equal(fast, plain, atol=1e-4, rtol=0)
+
+
+def test_the_host_waits_for_the_gpu_no_more_often_with_more_layers(judge, pairs):
+    def waits(layers):
+        deep = replace(judge, model=tiny_model(num_hidden_layers=layers).to("cuda", torch.float16))
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                jl.trace(deep, pairs, "window", min_gap=0)
+                jl.knockout(deep, pairs, min_gap=0)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in seen)
+
+    assert 0 < waits(2) == waits(6)
+
+
+@pytest.fixture
+def little_memory():
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 2**28
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_batch_that_does_not_fit_is_halved(judge, little_memory):
+    judge = replace(judge, model=tiny_model(num_hidden_layers=3, intermediate_size=2**14).cuda())
+    ids, variants = list(range(5, 205)), []
+    for n in range(100):
+        variants.append([Intervention(Site(0, "mlp", 100), "add", n / 100)])
+    greedy, modest = Replay(judge, 2**34), Replay(judge)
+    assert modest.budget.size < 2**28
+    expected = modest.shifts(ids, variants)
+    torch.testing.assert_close(greedy.shifts(ids, variants), expected, atol=1e-3, rtol=0)
+    assert greedy.budget.size < 2**30
+
+
+def test_a_model_that_fits_in_16_bits_alone_is_told_so(tmp_path, little_memory):
+    from transformers import LlamaConfig
+
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1}
+    LlamaConfig(**shape).save_pretrained(tmp_path)
+    with pytest.raises(jl.JudgelabError, match=r"does not fit.*GB free\. Use dtype='float16'"):
+        jl.load_judge(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_change_of_weights_changes_the_fingerprint(judge, dtype):
+    weight = judge.model.to("cuda", dtype).model.layers[1].mlp.up_proj.weight
+    seen = [judge.fingerprint(), judge.fingerprint()]
+    for change in (
+        lambda: weight[3, 3].add_(0.01),
+        weight.neg_,
+        lambda: weight.copy_(weight.flip(0)),
+    ):
+        change()
+        seen.append(judge.fingerprint())
+    assert len(set(seen)) == 4
+
+
+@pytest.mark.notebooks
+def test_every_notebook_gives_the_cpus_tables(tmp_path):
+    """Both run in float32. Ratings and probabilities agree within 1e-3 + 0.1%."""
+    runs = []
+    for device, hidden in ("gpu", {}), ("cpu", {"CUDA_VISIBLE_DEVICES": ""}):
+        out = tmp_path / device
+        command = [sys.executable, "-m", "judgelab", "reproduce", "--profile=smoke", f"--out={out}"]
+        settings = os.environ | hidden | {"JUDGELAB_CACHE": str(out / "store")}
+        runs.append(subprocess.Popen(command, env=settings))
+    assert [run.wait() for run in runs] == [0, 0]
+    gpu, cpu = (sorted((tmp_path / device).glob("store/*/*.parquet")) for device in ("gpu", "cpu"))
+    assert not {path.parent.name for path in gpu} & {path.parent.name for path in cpu}
+
+    def stored(paths):
+        """A sweep's name depends on the device, so rows are matched by pair and site."""
+        parts = [pd.read_parquet(p).assign(method=p.parent.name.rsplit("-", 1)[0]) for p in paths]
+        # A random judge's best strength is a near tie, so of the bias tables only scores count.
+        parts = [
+            p
+            for p in parts
+            if not re.match("activations|steer|bias-(?!scores)", "".join(p.method[:1]))
+        ]
+        table = pd.concat(
+            part.assign(rows=part.groupby("key").key.transform("size")) for part in parts
+        )
+        site = ["method", "key", "rows", "side", "layer", "component", "anchor", "offset", "token"]
+        site += ["head", "group", "pair_id"]
+        return table.sort_values(
+            [*site, "prob", "clean_expected", "patched_expected"], ignore_index=True
+        ).sort_index(axis=1)
+
+    pd.testing.assert_frame_equal(stored(gpu), stored(cpu), atol=1e-3, rtol=1e-3)
