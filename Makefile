@@ -1,6 +1,6 @@
 # Each target builds the environment it needs: .venv/, or the conda one if it is active.
 .DEFAULT_GOAL := help
-.PHONY: help reproduce test check lint train lab publish lock
+.PHONY: help reproduce test check lint train lab bench publish lock
 
 PYTHON := python3
 ifeq ($(CONDA_DEFAULT_ENV),judgelab)
@@ -15,7 +15,7 @@ TOOLS := $(ENV)/.judgelab-tools
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
-TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA
+TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA WORKERS RAY
 TAKES_publish := PROFILE NB DATA
 TAKES_train := ADAPTER DATA STEPS
 KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
@@ -28,8 +28,8 @@ option = $(if $(filter $(1),$(GIVEN)),$(if $($(1)),--$(2)="$$$(1)"))
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
 
-reproduce: $(READY) ## Run the notebooks into runs/ [NB=03 PROFILE=smoke JUDGE=id PAIRS=file DATA=folder]
-	@$(BIN)/judgelab reproduce $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,JUDGE,judge) $(call option,PAIRS,pairs) $(call option,DATA,data)
+reproduce: $(READY) ## Run the notebooks into runs/ [NB=03 PROFILE=smoke JUDGE=id PAIRS=file DATA=folder WORKERS=2 RAY=address]
+	@$(BIN)/judgelab reproduce $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,JUDGE,judge) $(call option,PAIRS,pairs) $(call option,DATA,data) $(call option,WORKERS,workers) $(call option,RAY,ray)
 
 lab: $(READY) ## Open the notebooks in JupyterLab
 	@$(BIN)/judgelab lab
@@ -48,12 +48,16 @@ test: lint ## All of check, and run the notebooks and compare their outputs
 train: $(READY) ## Train the adapters into runs/train [ADAPTER=pocket-multi DATA=folder STEPS=n]
 	@$(BIN)/judgelab train $(call option,ADAPTER,adapter) $(call option,DATA,data) $(call option,STEPS,steps)
 
+bench: $(READY) ## Time the sweeps against other tools, and against their floor
+	$(BIN)/python -m pip install -q -c requirements.lock -e ".[bench]"
+	$(BIN)/python benchmarks/speed.py
+
 publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder]
 	@$(BIN)/judgelab publish $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
 
 lock: $(BIN)/python ## Bring requirements.lock in line with pyproject.toml
 	$(BIN)/python -m pip install -q uv
-	$(BIN)/uv pip compile -q pyproject.toml --extra test --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" -o requirements.lock
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" -o requirements.lock
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(ENV)
@@ -64,5 +68,5 @@ $(READY): pyproject.toml requirements.lock | $(BIN)/python
 	@touch $@
 
 $(TOOLS): $(READY)
-	$(BIN)/python -m pip install -q -c requirements.lock -e ".[test]"
+	$(BIN)/python -m pip install -q -c requirements.lock -e ".[test,ray]"
 	@touch $@

@@ -101,6 +101,14 @@ def sites_of(table: pd.DataFrame, tokens: int) -> dict[Site, float]:
     }
 
 
+def difference(
+    judge: jl.Judge, ours: dict[Site, float], sample: list[Site], logits: torch.Tensor
+) -> float:
+    """How far a rival's ratings lie from ours, at most."""
+    theirs = expected_rating(logits, judge.ratings).tolist()
+    return max(abs(ours[site] - x) for site, x in zip(sample, theirs, strict=True))
+
+
 def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
     """A row for each sweep and number of pairs per document, in seconds a document."""
     rate, documents, rows = best_rate(judge), 4 if GPU else 1, []
@@ -115,10 +123,7 @@ def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
             ours[count], table = timed(partial(swept, method, judge, pairs), 5)
         sites, per_site, apart = sites_of(table, tokens), {}, []
 
-        def check(sample: list[Site], logits: torch.Tensor) -> float:
-            found = expected_rating(logits, judge.ratings).tolist()
-            return max(abs(x - sites[site]) for site, x in zip(sample, found, strict=True))
-
+        check = partial(difference, judge, sites)
         middle = statistics.median(sites.values())
         telling = sorted(sites, key=lambda site: -abs(sites[site] - middle))
         for rival in rivals:

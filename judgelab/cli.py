@@ -1,6 +1,7 @@
 """The `judgelab` command: arguments in, calls out."""
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from judgelab.judges.train import ADAPTERS, train
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.publish import publish
 from judgelab.study.runner import reproduce
+from judgelab.study.staging import fetch
 from judgelab.study.workspace import init
 
 ROLES = ("document", "summary", "question", "answer", "reference", "corrupted")
@@ -85,7 +87,17 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--pairs", help="a file or folder of pairs or answers, or a public set")
     run.add_argument("--data", help=DATA_HELP)
     run.add_argument("--out", type=Path, help="where outputs go (default: runs/<profile>)")
+    run.add_argument("--workers", type=int, help="spread documents over this many Ray workers")
+    run.add_argument("--ray", metavar="ADDRESS", help="join this Ray cluster, and start none here")
     run.set_defaults(call=reproduce)
+
+    stage = commands.add_parser(
+        "fetch", help="download a profile's models and data, for offline use"
+    )
+    stage.add_argument("--profile", default="laptop", help="as for reproduce")
+    stage.add_argument("--judge", help="in place of the profile's judges")
+    stage.add_argument("--pairs", help="more public sets, such as xsum")
+    stage.set_defaults(call=fetch)
 
     _audit_parser(commands.add_parser("audit", help="report on your judge, from your file"))
 
@@ -145,6 +157,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except JudgelabError as error:
         print(f"judgelab: {error}", file=sys.stderr)
         return 3 if isinstance(error, BelowTarget) else 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(
+            "judgelab: the disk is full. Make room, and run the same command again.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("judgelab: stopped. The same command goes on from here.", file=sys.stderr)
         return 130

@@ -1,6 +1,7 @@
 """Replay against the hooks engine, and both against the plain model."""
 
 import gc
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -204,3 +205,21 @@ def test_an_unknown_architecture_runs_on_hooks(judge, pairs):
     assert len(jl.lens(other, pairs[0], min_gap=0, engine="hooks")) == 2 * 3 * 5
     with pytest.raises(jl.JudgelabError, match="engine='hooks'"):
         jl.score(other, pairs, engine="replay")
+
+
+@every_family
+def test_pairs_that_share_a_batch_give_what_they_do_alone(make_judge, family, pairs, monkeypatch):
+    judge, run, widths = make_judge(family), replay.run_batch, []
+    judge = judge.with_edits(Intervention(Site(1, "attn", -1), "add", 0.3))
+    monkeypatch.setattr(replay, "run_batch", lambda *a: widths.append(len(a[2])) or run(*a))
+    left = pairs[0].summary
+    edits = ("40", "90"), ("Monday", "the day after"), ("The ferry left", "It left")
+    pairs = [
+        *pairs[:2],
+        *(replace(pairs[0], id=b, corrupted=left.replace(a, b)) for a, b in edits),
+    ]
+    assert_engines_agree(jl.trace, judge, pairs)
+    assert_engines_agree(jl.knockout, judge, pairs, heads=[(0, 1), (1, 0), (1, 3)], ablation="mean")
+    assert widths == [5, 5]
+    assert_engines_agree(jl.trace, judge, pairs[::2], at="window", width=2, layers=[0])
+    assert 2 in widths

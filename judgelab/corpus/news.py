@@ -49,7 +49,11 @@ def _from_folder(name: str, folder: Path) -> list[Article]:
         ) from None
 
 
+def on_hub(name: str) -> tuple[str, str | None, str, int]:
+    """The arguments of `from_hub`."""
+    return *_HUB[name][:2], "train", SIZE
+
+
 def _from_hub(name: str) -> list[Article]:
-    hub_id, config, document, summary = _HUB[name]
-    rows = from_hub(hub_id, config, "train", SIZE)
+    rows, (document, summary) = from_hub(*on_hub(name)), _HUB[name][2:]
     return [Article(row["id"], row[document], row[summary]) for row in rows]

@@ -3,14 +3,17 @@
 import csv
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from judgelab.corpus.pairs import digest
 from judgelab.errors import JudgelabError
+from judgelab.files import save_json
 
 Row = dict[str, Any]
+ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Source:
     files: str = ""
     read: Callable[[Path], Iterable[Row]] | None = None
 
-    def rows(self, name: str, data: str | Path | None, limit: int = 10_000) -> list[Row]:
+    def rows(self, name: str, data: str | Path | None, limit: int = ROWS) -> list[Row]:
         """From the folder `data` if there is one and the set has local files, else the hub."""
         if self.read and (data or not self.hub):
             paths = sorted(Path(data).expanduser().glob(self.files)) if data else []
@@ -39,6 +42,9 @@ class Source:
 
 
 def from_hub(hub_id: str, config: str | None, split: str, limit: int) -> list[Row]:
+    """A set's first rows: as `stage` kept them, or else from huggingface.co."""
+    with suppress(OSError, ValueError):
+        return json.loads(_staged(hub_id, config, split, limit).read_bytes())
     import datasets
 
     try:
@@ -46,8 +52,20 @@ def from_hub(hub_id: str, config: str | None, split: str, limit: int) -> list[Ro
     except Exception as error:  # the hub's HTTP clients share no narrower base class
         raise JudgelabError(
             f"Cannot download {hub_id} from huggingface.co ({type(error).__name__}). "
-            "Check the network, or name a local folder with DATA=."
+            "Check the network, or name a local folder with DATA=. Before an offline run, use "
+            "judgelab fetch."
         ) from error
+
+
+def stage(hub_id: str, config: str | None, split: str, limit: int) -> None:
+    """Keep a set's first rows for use offline. The hub's client keeps none that it streams."""
+    save_json(_staged(hub_id, config, split, limit), from_hub(hub_id, config, split, limit))
+
+
+def _staged(*names: object) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HOME, "judgelab", f"{digest(*names)}.json")
 
 
 def cells(path: Path, tabs: bool = False) -> Iterator[list[str]]:

@@ -75,6 +75,23 @@ def check_judge(name: str | Path) -> None:
             _fitting_dtype(source, config, _device(None), None)
 
 
+def fetch_model(source: str) -> None:
+    """Download a hub model's settings, tokenizer and one copy of its weights."""
+    from huggingface_hub import snapshot_download
+
+    if source in TINY or Path(source).is_dir():
+        return
+    small, unwanted = ["*.json", "*.txt", "*.model", "*.jinja"], ["*/*", "consolidated*"]
+    with _explained(source):
+        for weights in "*.safetensors", "pytorch_model*.bin":
+            folder = snapshot_download(
+                source, allow_patterns=[*small, weights], ignore_patterns=unwanted
+            )
+            if any(Path(folder).glob(weights)):
+                return
+        raise ValueError("it has no weights in a form that transformers reads")
+
+
 def load_judge(
     name: str | Path = "pocket",
     *,
@@ -260,7 +277,8 @@ def _explain(source: str, error: BaseException) -> str:
     if any_is(errors.LocalEntryNotFoundError) or any("Connect" in repr(c) for c in causes):
         return (
             f"Cannot reach huggingface.co to download {source}. Check the network or name a "
-            "local folder; the smoke profile needs neither."
+            "local folder; the smoke profile needs neither. Before an offline run, use "
+            "judgelab fetch."
         )
     return (
         f"Cannot load {source} ({str(error).splitlines()[0]}). Name a whole causal language model."

@@ -167,7 +167,8 @@ class Pool:
             while (
                 idle and (following := again.popleft() if again else next(units, None)) is not None
             ):
-                calls[self.workers[idle[-1]].run.remote(shared, following)] = idle.pop(), following
+                n = idle.pop()
+                calls[self.workers[n].run.remote(shared, following)] = n, following
             if unit is not None:
                 yield unit, results
 
@@ -203,7 +204,7 @@ def _join(address: str) -> None:
     if not ray.is_initialized():
         try:
             ray.init(address, log_to_driver=False, logging_level="ERROR")
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise JudgelabError(
                 f"Cannot join a Ray cluster at {address} ({str(error).splitlines()[0]}). "
                 "Give the address that `ray start --head` printed."

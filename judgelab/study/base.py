@@ -6,7 +6,9 @@ from functools import cached_property
 import pandas as pd
 
 from judgelab.corpus.pairs import Pairs, digest
+from judgelab.engine.architectures import can_replay
 from judgelab.judges.judge import Judge
+from judgelab.methods.rounding import rounding_noise
 from judgelab.store.shards import write_table
 from judgelab.study.intervals import Condition
 from judgelab.study.outputs import output_folder
@@ -42,6 +44,19 @@ class BaseStudy:
         """The stored runs that the profile shows beside this one."""
         runs = (run.about(self.paper) for run in map(stored_run, self.profile.beside) if run)
         return [run for run in runs if run.judges]
+
+    def _rounding(self, pairs: Pairs) -> list[str]:
+        """For a judge of 16 bits, a sentence on its rounding noise, measured on a few pairs."""
+        judge = self.judge
+        if judge.model.dtype.itemsize > 2 or not can_replay(judge.model) or judge.has_user_hooks():
+            return []
+        noise = rounding_noise(judge, pairs.sample(8, 2))
+        dtype = str(judge.model.dtype).removeprefix("torch.")
+        return [
+            f"In {dtype}, rounding moved a pair's gap by up to "
+            f"{noise.gap.max():.2g} points and a patch by up to {noise.patch.max():.2g}, on "
+            f"{len(noise)} pairs against float32. Read nothing into smaller differences."
+        ]
 
     def _shown_beside(self) -> list[str]:
         return [

@@ -23,6 +23,7 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.formats import load_format
 from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_template
+from judgelab.methods.cluster import cluster_settings
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.lanes import in_lanes, share_cores
 from judgelab.study.outputs import write_csv
@@ -220,13 +221,17 @@ def reproduce(
     pairs: str | None = None,
     data: str | None = None,
     out: Path | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
 ) -> Path:
     """Run the notebooks with no shipped table, and give the folder of their outputs.
 
     Finished pairs stay in the result store (runs/store, unless `JUDGELAB_CACHE` names another),
-    so a stopped run goes on where it was.
+    so a stopped run goes on where it was. `workers` starts a Ray cluster here, and `ray` joins one.
     """
     chosen, settings = find_notebooks(notebooks), load_profile(profile)
+    if cluster := cluster_settings(workers, ray):
+        settings = replace(settings, jobs=1)  # one notebook keeps all the workers busy
     if pairs and notebooks is None:
         print("With PAIRS, notebooks 07 to 14 are left out. To give them pairs, name them in NB.")
         chosen = [notebook for notebook in chosen if paper_of(notebook) not in ("JC", "UJ")]
@@ -251,7 +256,7 @@ def reproduce(
         out,
         settings,
         {name: value for name, value in given.items() if value},
-        {"JUDGELAB_CACHE": store, "JUDGELAB_SHIPPED": "0"},
+        {"JUDGELAB_CACHE": store, "JUDGELAB_SHIPPED": "0", **cluster},
     )
     departures = settings.departs(names["BS"], pairs) if "BS" in papers else []
     departures += settings.circuits.departures.values() if "JC" in papers else []
