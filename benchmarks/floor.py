@@ -10,16 +10,16 @@ import torch
 from rivals import TAIL
 
 import judgelab as jl
-from judgelab.engine.architectures import Blocks
+from judgelab.engine.products import twin
 from judgelab.judges.interventions import Site
 
 
 def best_rate(judge: jl.Judge) -> float:
     """Multiply-adds a second, over several numbers of rows, by torch's library and by replay's."""
-    model, blocks = judge.model, Blocks(judge.model)
-    plain = [module for layer in blocks.layers for module in (layer.self_attn, layer.mlp)]
+    model = judge.model
+    plain = [module for layer in model.model.layers for module in (layer.self_attn, layer.mlp)]
     rates = []
-    for modules in plain, [*blocks.attention, *blocks.mlps]:
+    for modules in plain, map(twin, plain):
         products = [
             (product, getattr(product, "tensors", None) or [product.weight])
             for module in modules

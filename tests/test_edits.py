@@ -37,7 +37,7 @@ def pushed(judge, position, strength):
     def push(module, args, out):
         out[0, position] += strength * torch.tensor(DIRECTION.vector).float()
 
-    with Blocks(judge.model, "eager").layers[DIRECTION.layer].register_forward_hook(push):
+    with Blocks(judge.model).layers[DIRECTION.layer].register_forward_hook(push):
         yield
 
 

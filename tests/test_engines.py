@@ -212,14 +212,15 @@ def test_pairs_that_share_a_batch_give_what_they_do_alone(make_judge, family, pa
     judge, run, widths = make_judge(family), replay.run_batch, []
     judge = judge.with_edits(Intervention(Site(1, "attn", -1), "add", 0.3))
     monkeypatch.setattr(replay, "run_batch", lambda *a: widths.append(len(a[2])) or run(*a))
-    left = pairs[0].summary
+    left, other = pairs[0].summary, pairs[2]
     edits = ("40", "90"), ("Monday", "the day after"), ("The ferry left", "It left")
     pairs = [
         *pairs[:2],
         *(replace(pairs[0], id=b, corrupted=left.replace(a, b)) for a, b in edits),
     ]
     assert_engines_agree(jl.trace, judge, pairs)
-    assert_engines_agree(jl.knockout, judge, pairs, heads=[(0, 1), (1, 0), (1, 3)], ablation="mean")
-    assert widths == [5, 5]
+    heads = [(0, 1), (1, 0), (1, 3)]
+    assert_engines_agree(jl.knockout, judge, [other, *pairs], heads=heads, ablation="mean")
+    assert widths == [5, 1, 5]
     assert_engines_agree(jl.trace, judge, pairs[::2], at="window", width=2, layers=[0])
     assert 2 in widths

@@ -1,6 +1,5 @@
 """The one file that knows how Llama, Mistral, Qwen2, Qwen3 and Gemma-3 are put together."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.engine.products import mlp_twin, twin
 from judgelab.engine.tensors import sent, widened
 
 Rotation = tuple[Tensor, Tensor]
 """What multiplies a head's vector, and what multiplies it with its halves swapped."""
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
-_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def can_replay(model: Any) -> bool:
@@ -30,41 +29,6 @@ def soft_capped(model: Any, logits: Tensor) -> Tensor:
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
-class _Linear(torch.nn.Module):
-    """A linear layer on oneDNN, which on AMD processors is up to twice as fast as torch's MKL.
-
-    It computes in the dtype of its input.
-    """
-
-    def __init__(self, layer: torch.nn.Linear) -> None:
-        super().__init__()
-        self.tensors = layer.weight, layer.bias
-
-    def forward(self, rows: Tensor) -> Tensor:
-        weight, bias = self.tensors
-        if rows.dtype != weight.dtype:
-            weight, bias = weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)
-        suits = _ONEDNN and rows.is_cpu and rows.dtype == torch.float32
-        if not suits or not rows.numel() or torch.is_grad_enabled():
-            return F.linear(rows, weight, bias)
-        flat = rows.reshape(-1, rows.shape[-1])
-        count = len(flat)
-        if count > 128 and count % 16:  # oneDNN compiles a kernel for each new number of rows
-            flat = torch.cat([flat, flat[: -count % 16]])
-        out = torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")
-        return out[:count].view(*rows.shape[:-1], -1)
-
-
-def _twin(module: Any) -> Any:
-    """A shallow copy, which shares the weights and leaves the user's model as it was."""
-    twin = copy.copy(module)
-    twin._modules = {
-        name: _Linear(child) if type(child) is torch.nn.Linear else child
-        for name, child in module._modules.items()
-    }
-    return twin
-
-
 class Blocks:
     """A model's own modules, called a part of a block at a time. The attention is the caller's."""
 
@@ -74,9 +38,9 @@ class Blocks:
         self.config = self.decoder.config
         self.gemma = self.config.model_type == "gemma3_text"
         self.layers = list(self.decoder.layers)
-        self.attention = [_twin(layer.self_attn) for layer in self.layers]
-        self.mlps = [_twin(layer.mlp) for layer in self.layers]
-        self.unembed = _twin(model).lm_head
+        self.attention = [twin(layer.self_attn) for layer in self.layers]
+        self.mlps = [mlp_twin(layer.mlp) for layer in self.layers]
+        self.unembed = twin(model).lm_head
         mistral = self.config.sliding_window if self.config.model_type == "mistral" else None
         self._windows = [getattr(module, "sliding_window", mistral) for module in self.attention]
 

@@ -1,0 +1,78 @@
+"""A model's linear layers on oneDNN, which on AMD processors is up to twice as fast as MKL."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ONEDNN = torch.backends.mkldnn.is_available()
+
+
+def _suits(rows: Tensor, weight: Tensor) -> bool:
+    plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32
+    return _ONEDNN and plain and rows.numel() > 0 and not torch.is_grad_enabled()
+
+
+def _by_rows(work: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """oneDNN compiles a kernel for each new number of rows, so large numbers are rounded up."""
+    flat = rows.reshape(-1, rows.shape[-1])
+    count = len(flat)
+    if count > 128 and count % 16:
+        flat = torch.cat([flat, flat[: -count % 16]])
+    return work(flat)[:count].view(*rows.shape[:-1], -1)
+
+
+class _Linear(torch.nn.Module):
+    """It computes in the dtype of its input."""
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.tensors = layer.weight, layer.bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        weight, bias = self.tensors
+        if _suits(rows, weight):
+            return _by_rows(self.product, rows)
+        if rows.dtype != weight.dtype:
+            weight, bias = weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)
+        return F.linear(rows, weight, bias)
+
+    def product(self, flat: Tensor, then: str = "none") -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(flat, *self.tensors, then, [], "")
+
+
+class _GatedMLP(torch.nn.Module):
+    """The SiLU and the gating happen inside the products, and take no pass of their own."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, rows: Tensor) -> Tensor:
+        suits = _suits(rows, self.mlp.up_proj.tensors[0])
+        return _by_rows(self._fused, rows) if suits else self.mlp(rows)
+
+    def _fused(self, flat: Tensor) -> Tensor:
+        gate, up = self.mlp.gate_proj.product(flat, "swish"), self.mlp.up_proj.tensors
+        return self.mlp.down_proj.product(
+            torch.ops.mkldnn._linear_pointwise.binary(flat, gate, *up, "mul")
+        )
+
+
+def twin(module: Any) -> Any:
+    """A shallow copy, which shares the weights and leaves the user's model as it was."""
+    other = copy.copy(module)
+    other._modules = {
+        name: _Linear(child) if type(child) is torch.nn.Linear else child
+        for name, child in module._modules.items()
+    }
+    return other
+
+
+def mlp_twin(module: Any) -> Any:
+    mlp = twin(module)
+    plain = all(type(part) is _Linear for part in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    return _GatedMLP(mlp) if plain and type(mlp.act_fn).__name__.startswith("SiLU") else mlp
