@@ -164,6 +164,7 @@ class Pool:
                 calls[self.workers[n].ready.remote()] = n, None
             else:
                 idle.append(n)
+                del deaths[id(unit)]
             while (
                 idle and (following := again.popleft() if again else next(units, None)) is not None
             ):
