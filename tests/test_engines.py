@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import judgelab as jl
-from judgelab.engine import ENGINES, hooks, replay, tree
+from judgelab.engine import ENGINES, hooks, products, replay, tree
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
@@ -34,6 +34,20 @@ def test_replay_equals_hooks(make_judge, family, pairs):
     assert_engines_agree(jl.trace, judge, pairs, metric="logit_diff")
     window, _ = assert_engines_agree(jl.trace, judge, pairs, at="window", width=2)
     assert (window.patched - window.corrupt).abs().max() > 1e-3
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("rows", [1, 135])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_library_gives_the_models_products(make_judge, family, rows, onednn, monkeypatch):
+    monkeypatch.setattr(products, "_ONEDNN", onednn)
+    judge = make_judge(family)
+    block, stream = judge.model.model.layers[0], torch.randn(1, rows, judge.width)
+    with torch.no_grad():
+        torch.testing.assert_close(products.mlp_twin(block.mlp)(stream), block.mlp(stream))
+        queries = products.twin(block.self_attn).q_proj(stream)
+        torch.testing.assert_close(queries, block.self_attn.q_proj(stream))
 
 
 def test_replay_equals_hooks_on_pocket(pocket, pairs):

@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ONEDNN = torch.backends.mkldnn.is_available()
+_ONEDNN = torch.backends.mkldnn.is_available() and (
+    "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+)
+"""On Intel's own processors, MKL is the faster by up to a quarter."""
 
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
@@ -45,15 +48,19 @@ class _Linear(torch.nn.Module):
 
 
 class _GatedMLP(torch.nn.Module):
-    """The SiLU and the gating happen inside the products, and take no pass of their own."""
+    """The SiLU and the gating happen inside oneDNN's products, or else in place."""
 
     def __init__(self, mlp: Any) -> None:
         super().__init__()
         self.mlp = mlp
 
     def forward(self, rows: Tensor) -> Tensor:
-        suits = _suits(rows, self.mlp.up_proj.tensors[0])
-        return _by_rows(self._fused, rows) if suits else self.mlp(rows)
+        if torch.is_grad_enabled():
+            return self.mlp(rows)
+        if _suits(rows, self.mlp.up_proj.tensors[0]):
+            return _by_rows(self._fused, rows)
+        gate = F.silu(self.mlp.gate_proj(rows), inplace=True)
+        return self.mlp.down_proj(gate.mul_(self.mlp.up_proj(rows)))
 
     def _fused(self, flat: Tensor) -> Tensor:
         gate, up = self.mlp.gate_proj.product(flat, "swish"), self.mlp.up_proj.tensors
