@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from queue import Queue
+from threading import Event
 
 import nbformat
 import pandas as pd
@@ -130,6 +131,19 @@ assert any(len([*out.glob("*.here")]) == 2 or time.sleep(0.1) for _ in range(120
     notebooks.append(write_notebook(tmp_path / "c.ipynb", "1 / 0"))
     assert run_notebooks(notebooks, tmp_path / "run", {}, {}, jobs=2) == ["c"]
     assert [path.read_text() for path in tmp_path.glob("run/*.here")] == ["3", "3"]
+
+
+def test_two_notebooks_of_one_paper_run_together_only_when_nothing_else_is_left():
+    started = {item: Event() for item in ("a1", "a2", "a3", "b1", "b2")}
+
+    def work(item):
+        """a1 lasts until a3 has started."""
+        started[item].set()
+        assert started["a3" if item == "a1" else item].wait(30)
+        return item
+
+    done = list(in_lanes(work, list(started), 2, lambda item: item[0]))
+    assert done[:3] == ["b1", "b2", "a2"] and sorted(done[3:]) == ["a1", "a3"]
 
 
 def test_an_interrupt_ends_the_other_lanes_kernels_and_no_other_process():

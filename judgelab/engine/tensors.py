@@ -15,4 +15,6 @@ def widened(tensor: Tensor) -> Tensor:
 def sent(values: Any, device: torch.device) -> Tensor:
     """Whole numbers, or an array, on a device. `torch.tensor` would wait until a GPU is idle."""
     array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type == "cuda")
+    return torch.from_numpy(np.ascontiguousarray(array)).to(
+        device, non_blocking=device.type == "cuda"
+    )

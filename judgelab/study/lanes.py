@@ -1,7 +1,7 @@
 """Run notebooks side by side. On a small judge, two kernels get more from the cores than one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
 
@@ -20,21 +20,35 @@ def share_cores(jobs: int) -> tuple[int, dict[str, str]]:
     return lanes, dict.fromkeys(names, str(threads // lanes))
 
 
-def in_lanes(work: Callable[[Item], Result], items: Sequence[Item], lanes: int) -> Iterator[Result]:
-    """Start the items in order, and give each result as it comes.
+def in_lanes(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    lanes: int,
+    kind: Callable[[Item], Hashable] = id,
+) -> Iterator[Result]:
+    """Give each item's result as it comes.
+
+    Items of one `kind` share results, which both would compute if they ran at once. So the kinds
+    take turns, and two of a kind run together only when nothing else is left.
 
     An interrupt reaches this thread alone, so it ends the kernels that the others wait for.
     """
     if lanes == 1:
         yield from map(work, items)
         return
-    bystanders = set(psutil.Process().children())
+    bystanders, kinds = set(psutil.Process().children()), list(map(kind, items))
+    waiting = sorted(range(len(items)), key=lambda n: kinds[:n].count(kinds[n]))
+    running: dict[Future[Result], Hashable] = {}
     with ThreadPoolExecutor(lanes) as pool:
-        futures = [pool.submit(work, item) for item in items]
         try:
-            yield from (future.result() for future in as_completed(futures))
+            while waiting or running:
+                while waiting and len(running) < lanes:
+                    waiting.remove(n := min(waiting, key=lambda n: kinds[n] in running.values()))
+                    running[pool.submit(work, items[n])] = kinds[n]
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    del running[future]
+                    yield future.result()
         finally:
-            running = [future for future in futures if not future.cancel()]
             while wait(running, timeout=0.2).not_done:
                 for kernel in set(psutil.Process().children()) - bystanders:
                     with suppress(psutil.NoSuchProcess):

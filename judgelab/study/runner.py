@@ -140,7 +140,8 @@ def run_notebooks(
 
     failed, last = [], [SCORECARD] * (SCORECARD in notebooks)
     with patch.dict(os.environ, {**settings, **environment}):
-        for notebook, problem, seconds in chain(in_lanes(run, findings, lanes), map(run, last)):
+        results = chain(in_lanes(run, findings, lanes, paper_of), map(run, last))
+        for notebook, problem, seconds in results:
             if problem:
                 failed.append(notebook.stem)
                 tell(notebook, f"FAILED {problem}\nIts partial copy is {out / notebook.name}")
