@@ -13,6 +13,9 @@ import judgelab as jl
 from judgelab.engine.products import twin
 from judgelab.judges.interventions import Site
 
+WINDOW, RANKED = 6, 10
+"""By default, the positions of a trace's window, and the heads that a ranked knockout runs."""
+
 
 def best_rate(judge: jl.Judge) -> float:
     """Multiply-adds a second, over several numbers of rows, by torch's library and by replay's."""
@@ -58,3 +61,25 @@ def unavoidable(judge: jl.Judge, tokens: int, pairs: int, sites: list[Site]) -> 
         above(s.layer + 1, -(s.position or 0)) + mlp * (s.component != "mlp") for s in sites
     )
     return above(0, tokens) + pairs * (above(0, TAIL) + patches)
+
+
+def in_passes(judge: jl.Judge, tokens: int) -> dict[str, float]:
+    """Each sweep's multiply-adds for one of a document's eight pairs, in forward passes."""
+    layers, one = range(judge.layers), unavoidable(judge, tokens, 0, [])
+
+    def traced(positions: range) -> list[Site]:
+        return [Site(n, part, at) for n in layers for part in ("attn", "mlp") for at in positions]
+
+    def heads(position: int) -> list[Site]:
+        return [Site(n, "head", position, head) for n in layers for head in range(judge.heads)]
+
+    sites = {
+        "trace last": traced(range(-1, 0)),
+        "trace window": traced(range(-TAIL, -TAIL + WINDOW)),
+        "knockout last": heads(-1),
+        "knockout all, exact": heads(-tokens),
+    }
+    passes = {name: unavoidable(judge, tokens, 8, each) / 8 / one for name, each in sites.items()}
+    # The gradient reads the prompt, runs each block again, and goes back through it.
+    a_head = passes["knockout all, exact"] / (judge.layers * judge.heads)
+    return passes | {"knockout all, ranked": 3 + RANKED * a_head}

@@ -17,7 +17,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from floor import best_rate, unavoidable
+from floor import best_rate, in_passes, unavoidable
 from rivals import TAIL, Expert, Lens, Nnsight, Plain
 
 import judgelab as jl
@@ -33,14 +33,16 @@ SWEEPS = {
     "knockout last": partial(jl.knockout, at="last"),
 }
 PAPER_PAIRS = 3 * 9600
+ASSUMED_PASS = 0.032
+"""Seconds for Llama-3-8B to read 1,000 tokens on an H200. It serves where there is no GPU."""
 
 
-def llama_shaped(dtype: torch.dtype) -> jl.Judge:
+def llama_shaped(dtype: torch.dtype, device: str = "cuda") -> jl.Judge:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     shape = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         config = LlamaConfig(**shape, max_position_embeddings=8192)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     return jl.Judge("Llama-3-8B's shape", model, tiny_tokenizer(), load_template("pocket"))
@@ -154,17 +156,22 @@ def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
 
 def paper_design(judge: jl.Judge, table: pd.DataFrame, tokens: int) -> None:
     """Hours for the paper's pairs, at eight to a document."""
-    pairs = sized_pairs(judge, tokens, 8, 4)
-    seconds = dict(table.query("tokens == @tokens and pairs == 8").set_index("sweep").judgelab / 8)
-    seconds["lens"] = timed(lambda: swept(jl.lens, judge, pairs))[0] / len(pairs)
+    pairs = sized_pairs(judge, tokens, 8 if GPU else 2)
+    seconds = dict(table.query("pairs == 8").set_index("sweep").judgelab / 8)
     everywhere = partial(swept, jl.knockout, judge, at="all")
-    seconds["knockout all, ranked"] = timed(lambda: everywhere(pairs[:8]))[0] / 8
-    heads = [(layer, head) for layer in range(judge.layers) for head in range(4)]
+    seconds["knockout all, ranked"] = timed(lambda: everywhere(pairs))[0] / len(pairs)
+    heads = [(layer, head) for layer in range(judge.layers) for head in range(4 if GPU else 2)]
     exact = timed(lambda: everywhere(pairs[:1], heads=heads, exact=True))[0]
     seconds["knockout all, exact"] = exact * judge.layers * judge.heads / len(heads)
-    print(f"\nExtrapolated to {PAPER_PAIRS:,} pairs of {tokens:,} tokens:")
-    for name, each in seconds.items():
-        print(f"  {name}: {each:.3f} s a pair, {each * PAPER_PAIRS / 3600:.2f} hours")
+    design = pd.DataFrame({"s a pair": seconds, "passes": in_passes(judge, tokens)})
+    design["hours"] = design["s a pair"] * PAPER_PAIRS / 3600
+    design["over count"] = design["s a pair"] / design.passes / (table["ms a pass"].median() / 1000)
+    if not GPU:
+        design["8B passes"] = in_passes(llama_shaped(torch.float16, "meta"), 1000)
+        estimate = design["8B passes"] * design["over count"] * ASSUMED_PASS
+        design["8B hours, estimated"] = estimate * PAPER_PAIRS / 3600
+    print(f"\nExtrapolated to {PAPER_PAIRS:,} pairs:")
+    print(design.to_string(float_format="{:.3g}".format), flush=True)
 
 
 def rounding(judge: jl.Judge) -> None:
@@ -191,7 +198,7 @@ def main() -> None:
         times["floor"] = 1 / times.floor
         print("\nSeconds a document, each rival's time over ours, and ours over the floor:")
         print(times.to_string(index=False, float_format="{:.4g}".format), flush=True)
-        if GPU and tokens == 1000 and 8 in options.pairs:
+        if tokens == (1000 if GPU else 400) and 8 in options.pairs:
             paper_design(judge, table, tokens)
     for dtype in "float16", "bfloat16":
         judge.model.to("meta")

@@ -135,6 +135,6 @@ def _schedule(plans: list[list[Move]], device: torch.device) -> dict[int, list[_
     for kind, (rows, places, heads, _) in zip(
         kinds, indices.split([len(found[k]) for k in kinds], 1), strict=True
     ):
-        place = rows, slice(None), slice(None) if kind[-1] else places, heads
-        due[kind[0]].append(_Group([(row - 1, i) for row, _, _, i in found[kind]], place))
+        cells = rows, slice(None), slice(None) if kind[-1] else places, heads
+        due[kind[0]].append(_Group([(row - 1, i) for row, _, _, i in found[kind]], cells))
     return due

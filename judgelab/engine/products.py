@@ -33,7 +33,7 @@ class _Linear(torch.nn.Module):
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__()
-        self.tensors = layer.weight, layer.bias
+        self.tensors: tuple[Tensor, Tensor | None] = layer.weight, layer.bias
 
     def forward(self, rows: Tensor) -> Tensor:
         weight, bias = self.tensors

@@ -136,7 +136,9 @@ class Pool:
         import ray
 
         shared, deaths = ray.put(task), Counter[int]()
-        calls = {worker.ready.remote(): (n, None) for n, worker in enumerate(self.workers)}
+        calls: dict[Any, tuple[int, Unit | None]] = {
+            worker.ready.remote(): (n, None) for n, worker in enumerate(self.workers)
+        }
         idle, again = list[int](), deque([next(units)])
         while again or any(unit is not None for _, unit in calls.values()):
             working = idle or any(unit is not None for _, unit in calls.values())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,7 @@ SIDES = {0: "clean", 1: "corrupt"}
 COMPUTED, STORED = "computed here", "read from the result store"
 TOGETHER = 16
 """Pairs of a document whose interventions may share a batch."""
-Rows = pd.DataFrame | Callable[[], pd.DataFrame]
+Rows: TypeAlias = pd.DataFrame | Callable[[], pd.DataFrame]
 
 
 def from_shipped() -> str:
