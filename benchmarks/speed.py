@@ -113,13 +113,13 @@ def difference(
 
 def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
     """A row for each sweep and number of pairs per document, in seconds a document."""
-    rate, documents, rows = best_rate(judge), 4 if GPU else 1, []
+    documents, rows = 4 if GPU else 1, []
     prompts = judge.encode(sized_pairs(judge, tokens, 1)[0])
     rivals = [kind(judge, *prompts) for kind in (Plain, Lens, Nnsight)]
     per_document, expert = timed(lambda: Expert(judge, *prompts))
     per_pair, _ = timed(expert.read_corrupt)
     for name, method in SWEEPS.items():
-        ours = {}
+        rate, ours = best_rate(judge), {}  # anew, since a shared machine's speed drifts
         for count in counts:
             pairs = sized_pairs(judge, tokens, count, documents)
             ours[count], table = timed(partial(swept, method, judge, pairs), 5)
@@ -134,10 +134,8 @@ def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
             per_site[rival.name] = seconds / len(sample)
             apart.append(check(sample, logits))
         positions = sorted({site.position for site in sites})
-        alike, speeds = (
-            [site for site in sites if site.position == positions[len(positions) // 2]],
-            [],
-        )
+        alike = [site for site in sites if site.position == positions[len(positions) // 2]]
+        speeds = []
         for size in {min(len(alike), size) for size in ((32, 128, 256) if GPU else (8, 32))}:
             seconds, logits = timed(partial(expert, alike[:size]), 2)
             speeds.append(seconds / size)

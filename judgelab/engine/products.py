@@ -1,4 +1,4 @@
-"""A model's linear layers on oneDNN, which on AMD processors is up to twice as fast as MKL."""
+"""A model's linear layers, on whichever of torch's two libraries is the faster here."""
 
 import copy
 from collections.abc import Callable
@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ONEDNN = torch.backends.mkldnn.is_available() and (
-    "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 )
-"""On Intel's own processors, MKL is the faster by up to a quarter."""
+"""On AMD's processors with AVX-512, oneDNN is up to twice as fast as MKL. On Intel's, and on AMD's
+with AVX2, MKL is the faster by up to a third."""
 
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
