@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import judgelab as jl
+from judgelab.engine.tails import can_fuse
 
 aten = torch.ops.aten
 STAND_INS = {
@@ -35,8 +36,17 @@ class CudaKernels(TorchDispatchMode):
         return (*found, *declared[len(found) :]) if isinstance(found, tuple) else found
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
-def test_they_give_the_numbers_of_the_cpu(make_judge, family, pairs, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "capability", "flash", "called"),
+    [
+        *((family, 9, True, set(STAND_INS)) for family in ("llama", "qwen3", "gemma3_text")),
+        ("llama", 9, False, {aten.bmm.dtype}),
+        ("llama", 7, True, set()),
+    ],
+)
+def test_they_give_the_numbers_of_the_cpu(
+    make_judge, family, capability, flash, called, pairs, monkeypatch
+):
     def sweeps(judge):
         tables = (
             jl.trace(judge, pairs[:2], "window", width=2, min_gap=0),
@@ -48,9 +58,11 @@ def test_they_give_the_numbers_of_the_cpu(make_judge, family, pairs, monkeypatch
     judge.model.half()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: flash)
     with CudaKernels() as kernels:
         found = sweeps(judge)
-    assert kernels.called == set(STAND_INS)
+    assert kernels.called == called
+    assert not any(can_fuse(torch.ones(1).half(), size) for size in (100, 512))
     assert (expected.patched - expected.corrupt).abs().max() > 0.02
     pd.testing.assert_frame_equal(found, expected, atol=0.01, rtol=0)

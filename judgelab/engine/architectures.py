@@ -39,6 +39,7 @@ class Blocks:
         self.gemma = self.config.model_type == "gemma3_text"
         self.layers = list(self.decoder.layers)
         self.attention = [twin(layer.self_attn) for layer in self.layers]
+        self.size: int = self.attention[0].head_dim
         self.mlps = [mlp_twin(layer.mlp) for layer in self.layers]
         self.unembed = twin(model).lm_head
         mistral = self.config.sliding_window if self.config.model_type == "mistral" else None

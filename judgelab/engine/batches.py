@@ -77,7 +77,7 @@ def run_batch(steps: Steps, tree: TreeReading, jobs: Sequence[Job], part: slice)
     rotations, due = steps.blocks.rotations(stream, positions), _schedule(plans, device)
     sight: Sight | Tails = Sight.of_tail(0, tail, device)
     if jobs[0].start:
-        sight = Tails([job.path[: job.start] for job in jobs], tail, stream)
+        sight = Tails([job.path[: job.start] for job in jobs], tail, stream, steps.blocks.size)
 
     def apart(tensor: Tensor) -> Tensor:
         return tensor.unflatten(1, (len(jobs), tail))

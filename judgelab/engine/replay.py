@@ -152,7 +152,7 @@ class Replay:
         """For how many keys a token of the job holds its scores, where no fused kernel serves."""
         length, layers = len(job.path), range(len(self.blocks.layers))
         narrow = any((self.blocks.window(layer) or length) < length for layer in layers)
-        if narrow or not can_fuse(read.stream):
+        if narrow or not can_fuse(read.stream, self.blocks.size):
             return length
         return length - min(job.start, read.tree.trunk)
 

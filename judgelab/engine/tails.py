@@ -15,11 +15,17 @@ from judgelab.engine.attention import Memory
 from judgelab.engine.tensors import sent, widened
 
 
-def can_fuse(like: Tensor) -> bool:
-    """Whether there is a kernel that gives the log-sum-exp, for this device and dtype."""
+def can_fuse(like: Tensor, size: int) -> bool:
+    """Whether a kernel gives the log-sum-exp, for this device and dtype, and heads of `size`."""
     if like.is_cuda:
-        return like.dtype.itemsize == 2 and torch.cuda.get_device_capability(like.device) >= (8, 0)
+        suits = like.dtype.itemsize == 2 and size % 8 == 0 and size <= 256
+        return suits and _is_ampere(like) and torch.backends.cuda.is_flash_attention_available()
     return like.is_cpu and like.dtype.itemsize >= 4
+
+
+def _is_ampere(like: Tensor) -> bool:
+    """Or newer. Older GPUs have no FlashAttention, and no bfloat16 product that ends in float32."""
+    return torch.cuda.get_device_capability(like.device) >= (8, 0)
 
 
 class Tails:
@@ -28,12 +34,12 @@ class Tails:
     A prefix is the nodes of a tree that come before its tail.
     """
 
-    def __init__(self, prefixes: Sequence[list[int]], length: int, like: Tensor) -> None:
+    def __init__(self, prefixes: Sequence[list[int]], length: int, like: Tensor, size: int) -> None:
         self.starts = np.array([len(nodes) for nodes in prefixes])
         self.nodes = np.zeros((len(prefixes), self.starts.max()), np.int64)
         for row, nodes in zip(self.nodes, prefixes, strict=True):
             row[: len(nodes)] = nodes
-        self.length, self.device, self.fused = length, like.device, can_fuse(like)
+        self.length, self.device, self.fused = length, like.device, can_fuse(like, size)
         self._layouts: dict[int | None, tuple[int, Tensor, Tensor]] = {}
 
     def _layout(self, window: int | None) -> tuple[int, Tensor, Tensor]:
@@ -103,7 +109,7 @@ class Tails:
 
 def _products(q: Tensor, k: Tensor) -> Tensor:
     """In float32 or wider: 16 bits are too coarse for a score, and can overflow."""
-    if q.is_cuda and q.dtype.itemsize == 2:
+    if q.is_cuda and q.dtype.itemsize == 2 and _is_ampere(q):
         return torch.bmm(q, k.mT, out_dtype=torch.float32)
     return widened(q) @ widened(k).mT
 
