@@ -113,13 +113,13 @@ def difference(
 
 def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
     """A row for each sweep and number of pairs per document, in seconds a document."""
-    documents, rows = 4 if GPU else 1, []
+    documents, rows, rate = 4 if GPU else 1, [], 0.0
     prompts = judge.encode(sized_pairs(judge, tokens, 1)[0])
     rivals = [kind(judge, *prompts) for kind in (Plain, Lens, Nnsight)]
     per_document, expert = timed(lambda: Expert(judge, *prompts))
     per_pair, _ = timed(expert.read_corrupt)
     for name, method in SWEEPS.items():
-        rate, ours = best_rate(judge), {}  # anew, since a shared machine's speed drifts
+        rate, ours = max(rate, best_rate(judge)), {}  # a shared machine has slow moments
         for count in counts:
             pairs = sized_pairs(judge, tokens, count, documents)
             ours[count], table = timed(partial(swept, method, judge, pairs), 5)
@@ -147,9 +147,9 @@ def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
                 rival: (1 + count * (1 + len(sites))) * each for rival, each in per_site.items()
             }
             row[expert.name] = per_document + count * (per_pair + len(sites) * min(speeds))
-            row["floor"] = unavoidable(judge, tokens, count, list(sites)) / rate
+            row["floor"] = unavoidable(judge, tokens, count, list(sites))
             rows.append(row | {"apart": max(apart), "ms a pass": 1000 * per_site[Plain.name]})
-    return rows
+    return [row | {"floor": row["floor"] / rate} for row in rows]
 
 
 def paper_design(judge: jl.Judge, table: pd.DataFrame, tokens: int) -> None:
