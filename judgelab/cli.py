@@ -1,7 +1,6 @@
 """The `judgelab` command: arguments in, calls out."""
 
 import argparse
-import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import Any
 from judgelab.auditor import BelowTarget, audit, check_rate
 from judgelab.corpus.export import export_pairs
 from judgelab.corpus.writer import Writer
-from judgelab.errors import JudgelabError
+from judgelab.errors import JudgelabError, is_full_disk
 from judgelab.judges.load import DTYPES
 from judgelab.judges.train import ADAPTERS, train
 from judgelab.paths import NOTEBOOKS
@@ -158,7 +157,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"judgelab: {error}", file=sys.stderr)
         return 3 if isinstance(error, BelowTarget) else 1
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full_disk(error):
             raise
         print(
             "judgelab: the disk is full. Make room, and run the same command again.",

@@ -1,5 +1,7 @@
 """The one exception that judgelab raises for a problem its user can mend."""
 
+import errno
+
 
 class JudgelabError(ValueError):
     """A short message that names the cause and the remedy."""
@@ -7,3 +9,7 @@ class JudgelabError(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a stack trace."""
         return [f"JudgelabError: {self}"]
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

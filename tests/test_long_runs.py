@@ -77,6 +77,8 @@ def test_a_full_disk_is_one_line_wherever_it_is_met(monkeypatch, capsys, tmp_pat
     assert main(["reproduce", "--profile=smoke", "--nb=16", f"--out={tmp_path}"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "the disk is full" in line
+    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    assert main(["fetch"]) == 1 and "The disk is full" in capsys.readouterr().out
 
 
 def test_batches_shrink_until_they_fit_and_change_nothing(judge, pairs, tmp_path, monkeypatch):
@@ -99,14 +101,31 @@ def test_batches_shrink_until_they_fit_and_change_nothing(judge, pairs, tmp_path
         jl.knockout(judge, pairs, min_gap=0)
 
 
-def test_rounding_is_measured_against_float32_and_shown(pairs):
+@pytest.mark.parametrize("method", [jl.edge_scores, jl.activations, jl.rounding_noise])
+def test_methods_that_are_no_sweep_give_the_remedy_too(judge, pairs, method, monkeypatch):
+    def short_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    if method is jl.activations:
+        judge, pairs = jl.load_judge("tiny").as_grader(), jl.cue_pairs(jl.load_answers()[:1])
+    monkeypatch.setattr("judgelab.engine.architectures.Blocks.embed", short_of_memory)
+    with pytest.raises(jl.JudgelabError, match="too little memory"):
+        method(judge, pairs)
+
+
+def test_rounding_is_measured_against_float32_and_shown(pairs, monkeypatch):
+    monkeypatch.setattr("judgelab.engine.products.SLICE", 24)
     half, same = (jl.load_judge("tiny", device="cpu", dtype="bfloat16") for _ in range(2))
     same.model.float()
     rough, exact = (jl.score(judge, pairs[0]) for judge in (half, same))
     noise = jl.rounding_noise(half, pairs[0])
     assert noise.rating[0] == pytest.approx(abs(rough.corrupt - exact.corrupt)[0], abs=1e-5)
     assert noise.rating[0] > 1e-4 and jl.rounding_noise(same, pairs).patch.max() == 0
-    assert "In bfloat16, rounding moved" in repr(jl.Study("smoke", half))
+    edit = jl.Intervention(jl.Site(0, "mlp", -1), "replace", torch.ones(half.width))
+    assert jl.rounding_noise(half.with_edits(edit), pairs[0]).rating[0] < 0.1
+    assert "In bfloat16, rounding moved" in repr(study := jl.Study("smoke", half))
+    monkeypatch.setattr("judgelab.study.base.rounding_noise", None)  # it is measured once
+    assert "In bfloat16, rounding moved" in study._repr_html_()
     assert "rounding" not in repr(jl.Study("smoke", same))
 
 
@@ -133,6 +152,8 @@ def test_fetch_stages_all_of_a_profile_and_goes_on_after_a_gated_model(
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr("datasets.load_dataset", load_dataset)
+    assert main(["fetch", "--pairs", "xsumm"]) == 1 and not models
+    assert "No set 'xsumm'" in capsys.readouterr().err
     assert main(["fetch", "--profile", "paper", "--pairs", "XSum"]) == 1
     assert "Not fetched: google/gemma-3-12b-it, google/gemma-3-27b-it" in capsys.readouterr().err
     assert len(dict(models)) == 7 and "meta-llama/Meta-Llama-3-8B" in dict(models)
@@ -152,6 +173,9 @@ def test_workers_reach_the_notebooks_and_a_wrong_number_is_refused(tmp_path, mon
     reproduce("16", out=tmp_path, workers=3, ray="127.0.0.1:1")
     ((settings, jobs),) = seen
     assert (settings["JUDGELAB_WORKERS"], settings["JUDGELAB_RAY"], jobs) == ("3", "127.0.0.1:1", 1)
+    monkeypatch.setenv("JUDGELAB_WORKERS", "2")
+    reproduce("16", out=tmp_path)
+    assert seen[1][1] == 1
     with pytest.raises(jl.JudgelabError, match="1 or more, not 0"):
         reproduce("16", out=tmp_path, workers=0)
 

@@ -1,10 +1,12 @@
 """How many tokens a batch may hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 
+from judgelab.errors import JudgelabError
 from judgelab.judges.load import free_memory
 
 Result = TypeVar("Result")
@@ -37,3 +39,15 @@ class Budget:
                 if self.size <= SMALLEST:
                     raise
                 self.size //= 2
+
+
+@contextmanager
+def within_memory(work: str) -> Iterator[None]:
+    """Give the remedy, if the GPU runs out where no batch is left to halve. It decorates too."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise JudgelabError(
+            f"The GPU has too little memory for {work}. "
+            "Free some, or use 16 bits, shorter documents or a larger GPU."
+        ) from None

@@ -15,6 +15,7 @@ _ONEDNN = (
 )
 """On AMD's processors with AVX-512, oneDNN is up to twice as fast as MKL. On Intel's, and on AMD's
 with AVX2, MKL is the faster by up to a third."""
+SLICE = 8192
 
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
@@ -42,9 +43,11 @@ class _Linear(torch.nn.Module):
         weight, bias = self.tensors
         if _suits(rows, weight):
             return _by_rows(self.product, rows)
-        if rows.dtype != weight.dtype:
-            weight, bias = weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype)
-        return F.linear(rows, weight, bias)
+        if rows.dtype == weight.dtype:
+            return F.linear(rows, weight, bias)
+        # In slices, since a vocabulary's matrix takes gigabytes once it is widened.
+        out = torch.cat([F.linear(rows, part.to(rows.dtype)) for part in weight.split(SLICE)], -1)
+        return out if bias is None else out + bias
 
     def product(self, flat: Tensor, then: str = "none") -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(flat, *self.tensors, then, [], "")

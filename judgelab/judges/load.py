@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from judgelab.errors import JudgelabError
+from judgelab.errors import JudgelabError, is_full_disk
 from judgelab.judges.judge import Judge
 from judgelab.judges.template import Template, load_template
 from judgelab.judges.tiny import tiny_model, tiny_tokenizer
@@ -264,6 +264,8 @@ def _explain(source: str, error: BaseException) -> str:
     def any_is(kind: type) -> bool:
         return any(isinstance(cause, kind) for cause in causes)
 
+    if any(map(is_full_disk, causes)):
+        return f"The disk is full, so {source} was not saved. Make room, or move HF_HOME."
     if any_is(errors.GatedRepoError):
         return (
             f"{source} is gated. Accept its terms at huggingface.co/{source}, "

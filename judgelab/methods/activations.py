@@ -14,6 +14,7 @@ import pandas as pd
 from judgelab.corpus.cues import CuedPair
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine import choose_engine
+from judgelab.engine.budget import within_memory
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.metrics import Contrast
@@ -62,6 +63,7 @@ def prompts_of(judge: Judge, group: Sequence[Pair]) -> Iterator[tuple[int, ...]]
     return (tuple(ids) for pair in group for ids in judge.encode(pair))
 
 
+@within_memory("activations")
 def activations(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,

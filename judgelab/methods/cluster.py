@@ -7,6 +7,7 @@ come back, so only the caller needs the result store.
 import io
 import os
 import pickle
+import site
 import tempfile
 import warnings
 from collections import Counter, deque
@@ -34,10 +35,14 @@ PATIENCE = 600
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
-def cluster_settings(workers: int | str | None, address: str | None) -> dict[str, str]:
-    """The environment that makes sweeps use a cluster. Refuses what cannot work."""
+def cluster_settings(
+    workers: int | str | None = None, address: str | None = None
+) -> dict[str, str]:
+    """The variables that make sweeps use a cluster: as given, or as set. Refuses bad ones."""
     from importlib.util import find_spec
 
+    workers = os.environ.get(WORKERS) if workers is None else workers
+    address = address or os.environ.get(ADDRESS)
     settings = {
         name: str(x) for name, x in ((WORKERS, workers), (ADDRESS, address)) if x not in (None, "")
     }
@@ -52,7 +57,7 @@ def spread(
     work: Callable[[Unit], Iterable[Result]], units: Iterator[Unit], judge: Judge, fingerprint: str
 ) -> Iterator[tuple[Unit, Iterable[Result]]]:
     """Each unit with its results: here and in order, or from the cluster as they come."""
-    settings = cluster_settings(os.environ.get(WORKERS), os.environ.get(ADDRESS))
+    settings = cluster_settings()
     if settings and (not judge.recipe or judge.has_user_hooks()):
         warnings.warn(f"No worker can load {judge.name}, so it runs in this process.", stacklevel=5)
     elif settings and judge.recipe:
@@ -223,7 +228,7 @@ def _start_local(count: int) -> None:
     from huggingface_hub.constants import HF_HOME
 
     home = _scratch_home().name
-    settings = _LOOPBACK | {"HOME": home, "HF_HOME": HF_HOME}
+    settings = _LOOPBACK | {"HOME": home, "HF_HOME": HF_HOME, "PYTHONUSERBASE": site.getuserbase()}
     if gpus := torch.cuda.device_count():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         names = visible[:gpus] if visible[0] else map(str, range(gpus))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine.attribution import attribute
+from judgelab.engine.budget import within_memory
 from judgelab.engine.edges import SPANS, Edge, Numbering, is_edge, nodes
 from judgelab.engine.graph import Graph, Run
 from judgelab.engine.patching import edge_patch, run_circuit
@@ -101,6 +102,7 @@ def _counted(table: pd.DataFrame, pairs: Pairs) -> pd.DataFrame:
     return table
 
 
+@within_memory("edge scores")
 def edge_scores(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,

@@ -6,6 +6,7 @@ import pandas as pd
 
 from judgelab.corpus.facts import Fact
 from judgelab.engine import choose_engine
+from judgelab.engine.budget import within_memory
 from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Node, checked_nodes, site_of
@@ -16,6 +17,7 @@ from judgelab.methods.whole import whole
 MISSED = "the intact judge gets it wrong"
 
 
+@within_memory("the facts")
 def know_without(
     judge: Judge,
     facts: Sequence[Fact],

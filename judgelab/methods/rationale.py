@@ -11,12 +11,14 @@ import pandas as pd
 import torch
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
+from judgelab.engine.budget import within_memory
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.sweep import progress_bar
 from judgelab.store.shards import Store
 
 
+@within_memory("rationales")
 def with_rationales(
     judge: Judge, pairs: Iterable[Pair], tokens: int, *, progress: bool = True
 ) -> tuple[Pairs, dict[str, bool]]:

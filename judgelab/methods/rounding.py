@@ -7,6 +7,7 @@ import pandas as pd
 
 from judgelab.corpus.pairs import Pair
 from judgelab.engine import choose_engine
+from judgelab.engine.budget import within_memory
 from judgelab.engine.replay import Replay
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
@@ -14,6 +15,7 @@ from judgelab.methods.metrics import Contrast
 from judgelab.methods.sweep import LABELS, as_pairs
 
 
+@within_memory("a run in float32")
 def rounding_noise(judge: Judge, pairs: Iterable[Pair] | Pair) -> pd.DataFrame:
     """One row per pair, with how far three numbers lie from those of float32, in rating points.
 

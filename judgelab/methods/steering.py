@@ -9,6 +9,7 @@ import torch
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine import choose_engine
+from judgelab.engine.budget import within_memory
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import Intervention, Site
 from judgelab.judges.judge import Judge
@@ -101,6 +102,7 @@ def steer(
     )
 
 
+@within_memory("steering")
 def run_trials(
     judge: Judge, pairs: Pairs, trials: Sequence[Trial], progress: bool = True
 ) -> pd.DataFrame:

@@ -12,13 +12,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine import ENGINES, choose_engine
+from judgelab.engine.budget import within_memory
 from judgelab.engine.interface import Engine, Reading
-from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.prompts import Prompt
 from judgelab.methods.cluster import spread
@@ -186,7 +185,7 @@ def _shard(pair: Pair) -> str:
 def _computed(method: Method, runner: Runner, pairs: list[Pair]) -> Iterator[pd.DataFrame]:
     """The rows of each pair of one document."""
     waiting: list[Rows] = []
-    try:
+    with within_memory(f"{method.name} on {pairs[0].document_id!r}"):
         runner.engine.expect([ids for pair in pairs for ids in runner.judge.encode(pair)])
         for pair in pairs:
             waiting.append(method.compute(runner, pair))
@@ -194,11 +193,6 @@ def _computed(method: Method, runner: Runner, pairs: list[Pair]) -> Iterator[pd.
                 while waiting:
                     rows = waiting.pop(0)
                     yield rows() if callable(rows) else rows
-    except torch.OutOfMemoryError:
-        raise JudgelabError(
-            f"The GPU has too little memory for {method.name} on {pairs[0].document_id!r}. "
-            "Free some, or use 16 bits, shorter documents or a larger GPU."
-        ) from None
 
 
 def _trusted(

@@ -45,12 +45,16 @@ class BaseStudy:
         runs = (run.about(self.paper) for run in map(stored_run, self.profile.beside) if run)
         return [run for run in runs if run.judges]
 
-    def _rounding(self, pairs: Pairs) -> list[str]:
+    def _main_pairs(self) -> Pairs:
+        raise NotImplementedError
+
+    @cached_property
+    def _rounding(self) -> list[str]:
         """For a judge of 16 bits, a sentence on its rounding noise, measured on a few pairs."""
         judge = self.judge
         if judge.model.dtype.itemsize > 2 or not can_replay(judge.model) or judge.has_user_hooks():
             return []
-        noise = rounding_noise(judge, pairs.sample(8, 2))
+        noise = rounding_noise(judge, self._main_pairs().sample(8, 2))
         dtype = str(judge.model.dtype).removeprefix("torch.")
         return [
             f"In {dtype}, rounding moved a pair's gap by up to "

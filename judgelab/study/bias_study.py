@@ -100,7 +100,10 @@ class BiasStudy(BaseStudy):
             "Answers by split: {} train, {} dev, {} test, and {} in unseen domains".format(*counts)
             + f" ({unseen}).",
         ]
-        return "\n".join(lines + self._rounding(self.pairs) + self._shown_beside())
+        return "\n".join(lines + self._rounding + self._shown_beside())
+
+    def _main_pairs(self) -> Pairs:
+        return self.pairs
 
     def layer_at(self, depth: float) -> int:
         return max(0, round(depth * self.judge.layers) - 1)

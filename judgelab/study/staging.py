@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from judgelab.corpus import news, questions, task_sets
 from judgelab.corpus.public import ROWS, stage
@@ -43,5 +44,9 @@ def _sets(profile: Profile, pairs: str | None) -> dict[str, Callable[[], None]]:
     known = {name: (*source.hub, ROWS) for name, source in sources.items() if source.hub}
     known |= {name: news.on_hub(name) for name in news.NEWS}
     named = [profile.pairs or "", *profile.circuits.sets.values(), *profile.bias.sets]
-    names = (name.strip().lower() for name in [*named, *(pairs or "").split(",")])
+    more = [name.strip() for name in (pairs or "").split(",") if name.strip()]
+    for name in more:
+        if name.lower() not in known and not Path(name).expanduser().exists():
+            raise JudgelabError(f"No set {name!r} is on the hub. Use one of {', '.join(known)}.")
+    names = (name.strip().lower() for name in [*named, *more])
     return {name: partial(stage, *known[name]) for name in names if name in known}

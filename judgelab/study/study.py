@@ -103,7 +103,10 @@ class Study(BaseStudy):
         if self.too_long:
             names = ", ".join(pair.id for pair in self.too_long)
             lines.append(f"Left out as longer than {self.judge.max_tokens:,} tokens: {names}.")
-        return "\n".join(lines + self._rounding(self.pairs) + self._shown_beside())
+        return "\n".join(lines + self._rounding + self._shown_beside())
+
+    def _main_pairs(self) -> Pairs:
+        return self.pairs
 
     def judge_for(self, method: str) -> Judge:
         """The judge under the profile's template for "trace", "lens" or "knockout"."""

@@ -104,7 +104,10 @@ class TaskStudy(BaseStudy):
         lines.append(f"The verdicts rest on {self.task}, as {' and as '.join(self.formats)}.")
         if self._untrained:
             lines.append("Its training left out {task} as {format}.".format(**self._untrained))
-        return "\n".join(lines + self._rounding(self.pairs[self.task]) + self._shown_beside())
+        return "\n".join(lines + self._rounding + self._shown_beside())
+
+    def _main_pairs(self) -> Pairs:
+        return self.pairs[self.task]
 
     @cached_property
     def picking(self) -> set[str]:
