@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import warnings
@@ -178,6 +179,16 @@ def test_workers_reach_the_notebooks_and_a_wrong_number_is_refused(tmp_path, mon
     assert seen[1][1] == 1
     with pytest.raises(jl.JudgelabError, match="1 or more, not 0"):
         reproduce("16", out=tmp_path, workers=0)
+
+
+def test_an_address_with_no_cluster_is_refused_before_ray_tries_it(monkeypatch, pairs):
+    monkeypatch.setattr(pytest.importorskip("ray"), "init", None)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for address in f"127.0.0.1:{deaf.getsockname()[1]}", "127.0.0.1:port":
+            monkeypatch.setenv("JUDGELAB_RAY", address)
+            with pytest.raises(jl.JudgelabError, match=f"Cannot join a Ray cluster at {address}"):
+                jl.score(jl.load_judge("tiny"), pairs)
 
 
 @pytest.mark.notebooks

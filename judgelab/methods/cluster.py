@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import site
+import socket
 import tempfile
 import warnings
 from collections import Counter, deque
@@ -17,6 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import torch
 
@@ -201,6 +203,8 @@ def _pool(count: int, address: str | None, device: str) -> Pool:
         for node in ray.nodes()
         if node["Alive"] and "CPU" in node["Resources"]
     ]
+    if not nodes:
+        raise JudgelabError("No node of the cluster offers a CPU. See `ray status`.")
     count = count or int(gpus) or len(nodes)
     threads = 1 if gpus else max(1, int(min(nodes) // -(-count // len(nodes))))
     return Pool(count, threads, gpus and 1 / -(-count // gpus))
@@ -211,11 +215,14 @@ def _join(address: str) -> None:
 
     if not ray.is_initialized():
         try:
+            head = urlsplit(address if "//" in address else f"//{address}")
+            if head.port:  # Ray itself would go on trying for minutes
+                socket.create_connection((head.hostname, head.port), timeout=10).close()
             ray.init(address, log_to_driver=False, logging_level="ERROR")
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise JudgelabError(
-                f"Cannot join a Ray cluster at {address} ({str(error).splitlines()[0]}). "
-                "Give the address that `ray start --head` printed."
+                f"Cannot join a Ray cluster at {address} ({str(error).splitlines()[0]}). Give the "
+                "address that `ray start --head` printed, and put its token in ~/.ray/auth_token."
             ) from None
 
 
