@@ -11,7 +11,7 @@ from rivals import TAIL
 
 import judgelab as jl
 from judgelab.engine.products import twin
-from judgelab.judges.interventions import Site
+from judgelab.judges.interventions import COMPONENTS, Site
 
 WINDOW, RANKED = 6, 10
 """By default, the positions of a trace's window, and the heads that a ranked knockout runs."""
@@ -68,7 +68,7 @@ def in_passes(judge: jl.Judge, tokens: int) -> dict[str, float]:
     layers, one = range(judge.layers), unavoidable(judge, tokens, 0, [])
 
     def traced(positions: range) -> list[Site]:
-        return [Site(n, part, at) for n in layers for part in ("attn", "mlp") for at in positions]
+        return [Site(n, part, at) for n in layers for part in COMPONENTS for at in positions]
 
     def heads(position: int) -> list[Site]:
         return [Site(n, "head", position, head) for n in layers for head in range(judge.heads)]

@@ -26,6 +26,5 @@ class Lasting:
             positions = last if edit.site.position == LAST else slice(None)
             place = (slice(None), positions, ... if edit.site.head is None else edit.site.head)
             out = out.clone()
-            new = edit.applied_to(out[place])
-            out[place] = new.to(out.dtype) if isinstance(new, Tensor) else new
+            out[place] = edit.applied_to(out[place])
         return out

@@ -44,7 +44,9 @@ class Intervention:
     def applied_to(self, activation: Tensor) -> Tensor | float:
         if self.action == "add":
             return activation + self.value
-        return self.value if self.action == "replace" else 0.0
+        if self.action != "replace":
+            return 0.0
+        return self.value.to(activation.dtype) if isinstance(self.value, Tensor) else self.value
 
 
 class Steering(Protocol):
