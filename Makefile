@@ -15,7 +15,7 @@ TOOLS := $(ENV)/.judgelab-tools
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
-TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA WORKERS RAY
+TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA WORKERS RAY DTYPE DEVICE
 TAKES_publish := PROFILE NB DATA
 TAKES_train := ADAPTER DATA STEPS
 KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
@@ -28,8 +28,8 @@ option = $(if $(filter $(1),$(GIVEN)),$(if $($(1)),--$(2)="$$$(1)"))
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
 
-reproduce: $(READY) ## Run the notebooks into runs/ [NB=03 PROFILE=smoke JUDGE=id PAIRS=file DATA=folder WORKERS=2 RAY=address]
-	@$(BIN)/judgelab reproduce $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,JUDGE,judge) $(call option,PAIRS,pairs) $(call option,DATA,data) $(call option,WORKERS,workers) $(call option,RAY,ray)
+reproduce: $(READY) ## Run the notebooks into runs/ [NB=03 PROFILE=smoke JUDGE=id PAIRS=file DATA=folder WORKERS=2 RAY=address DTYPE=bfloat16 DEVICE=cpu]
+	@$(BIN)/judgelab reproduce $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,JUDGE,judge) $(call option,PAIRS,pairs) $(call option,DATA,data) $(call option,WORKERS,workers) $(call option,RAY,ray) $(call option,DTYPE,dtype) $(call option,DEVICE,device)
 
 lab: $(READY) ## Open the notebooks in JupyterLab
 	@$(BIN)/judgelab lab

@@ -1,7 +1,6 @@
 """The `judgelab` command: arguments in, calls out."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,26 +11,16 @@ from judgelab.auditor import BelowTarget, audit, check_rate
 from judgelab.corpus.export import export_pairs
 from judgelab.corpus.writer import Writer
 from judgelab.errors import JudgelabError, is_full_disk
-from judgelab.judges.load import DTYPES
+from judgelab.judges.devices import DTYPES
 from judgelab.judges.train import ADAPTERS, train
-from judgelab.paths import NOTEBOOKS
 from judgelab.study.publish import publish
 from judgelab.study.runner import reproduce
 from judgelab.study.staging import fetch
-from judgelab.study.workspace import init
+from judgelab.study.workspace import init, lab
 
 ROLES = ("document", "summary", "question", "answer", "reference", "corrupted")
 DEFAULT = "default: %(default)s"
 DATA_HELP = "a folder of public sets, such as cnndm/ and sst5/, in place of the hub"
-
-
-def _lab(options: list[str]) -> None:
-    """Open JupyterLab on the notebooks."""
-    from jupyterlab.labapp import LabApp
-
-    os.environ.setdefault("JUDGELAB_OUT", str(Path("runs/lab").resolve()))
-    os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
-    LabApp.launch_instance([str(NOTEBOOKS / "00_start_here.ipynb"), *options])
 
 
 def _audit(fail_under: float | None, **options: Any) -> None:
@@ -50,14 +39,18 @@ def _rate(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give a rate such as 0.8 or 80%, not {text}")
 
 
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
+    parser.add_argument("--dtype", help=" or ".join(DTYPES))
+
+
 def _audit_parser(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, help="CSV, TSV, Excel, JSON, JSONL or Parquet")
     add("--judge", help="a preset, hub id or folder (default: pocket, or pocket-multi for answers)")
     add("--template", help="a TOML file with your prompt and scale, or a bundled one's name")
     add("--adapter", help="a PEFT folder or hub id")
-    add("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
-    add("--dtype", help=" or ".join(DTYPES))
+    _add_device(parser)
     add("--out", type=Path, help="a folder (default: runs/audit/<the file's name>)")
     add("--limit", type=int, help="take only this many rows")
     add("--attacks", help="names, paper, review, adequacy or readability, with commas between")
@@ -88,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--out", type=Path, help="where outputs go (default: runs/<profile>)")
     run.add_argument("--workers", type=int, help="spread documents over this many Ray workers")
     run.add_argument("--ray", metavar="ADDRESS", help="join this Ray cluster, and start none here")
+    _add_device(run)
     run.set_defaults(call=reproduce)
 
     stage = commands.add_parser(
@@ -135,9 +129,9 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--steps", type=int, help="default: the adapter's recipe")
     tune.set_defaults(call=train)
 
-    lab = commands.add_parser("lab", help="open JupyterLab on the notebooks")
-    lab.add_argument("options", nargs="*", help="for JupyterLab, after --")
-    lab.set_defaults(call=_lab)
+    jupyter = commands.add_parser("lab", help="open JupyterLab on the notebooks")
+    jupyter.add_argument("options", nargs="*", help="for JupyterLab, after --")
+    jupyter.set_defaults(call=lab)
 
     refresh = commands.add_parser("publish", help="refresh the committed notebooks and figures")
     refresh.add_argument("--profile", default="laptop", help="laptop (default), small or paper")

@@ -1,12 +1,16 @@
-"""Write a file whole or not at all."""
+"""Write a file whole or not at all, and keep users' text in it as text."""
 
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from judgelab.errors import JudgelabError
+
+_FORMULA = re.compile(r"'*\s*[=+@-]")
 
 
 @contextmanager
@@ -27,3 +31,18 @@ def save_json(path: str | Path, content: object) -> None:
             draft.write_text(json.dumps(content, indent=1), encoding="utf-8")
     except OSError as error:
         raise JudgelabError(f"Cannot write {path} ({error.strerror}). Name a file.") from None
+
+
+def write_csv(table: Any, path: Path, encoding: str = "utf-8") -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def guarded(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    with replacing(path) as draft:
+        table.map(guarded).to_csv(draft, index=False, encoding=encoding)
+
+
+def unguarded(cell: Any) -> Any:
+    """A cell as it was before `write_csv`."""
+    return cell.removeprefix("'") if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -10,6 +10,7 @@ import judgelab as jl
 from judgelab.corpus.tasks import Item
 from judgelab.judges.template import load_template
 from judgelab.judges.tiny import tiny_model, tiny_tokenizer
+from judgelab.study import outputs
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -60,6 +61,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("JUDGELAB_OUT", str(tmp_path / "out"))
     monkeypatch.setenv("PYTHONSTARTUP", kernel_startup.__file__)
+    outputs.begin(None)
     monkeypatch.delenv("JUDGELAB_SHIPPED", raising=False)
     monkeypatch.delenv("JUDGELAB_PREFIXES", raising=False)
     return tmp_path / "cache"

@@ -54,7 +54,7 @@ def test_the_three_files_agree_with_the_plain_model(report):
     assert table.loc[list(tops), ["clean_emitted", "corrupt_emitted"]].values.tolist() == [
         *tops.values()
     ]
-    drops = [after < before for before, after in tops.values() if before > 1]
+    drops = [after < before for before, after in tops.values() if before > 3]
     assert record["detection"]["rate"]["value"] == pytest.approx(np.mean(drops), abs=1e-6)
     assert sum(record["diagnoses"].values()) == drops.count(False) == table.diagnosis.count()
     assert [row["row"] for row in record["bad_rows"]] == [5, 6, 7] and record["rows"] == 5
@@ -69,7 +69,9 @@ def test_a_users_text_stays_text_in_the_files(report):
     assert "<script" not in page + report._repr_html_() and "<b>.csv" not in page
     table = pd.read_csv(report.folder / "pairs.csv")
     assert table.summary.str.startswith("'=FORMULA()").all()
-    assert len(jl.load_pairs(report.folder / "pairs.csv")) == len(table)
+    assert {
+        (p.document, p.summary, p.corrupted) for p in jl.load_pairs(report.folder / "pairs.csv")
+    } == {(p.document, p.summary, p.corrupted) for p in report.audit.pairs}
 
 
 @pytest.mark.notebooks
@@ -120,7 +122,9 @@ def test_rows_that_give_no_pair_still_give_a_report(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nWhy?,Hm")
     with pytest.raises(jl.BelowTarget):
         jl.audit(tmp_path / "a.csv", "tiny", out=tmp_path / "out", fail_under=0)
-    assert "No attack found a place" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "1 row with no place for an error" in (tmp_path / "out/report.html").read_text(
+        encoding="utf-8"
+    )
 
 
 def test_a_pair_file_is_audited_on_its_own_errors(pairs, tmp_path):

@@ -23,7 +23,7 @@ CHAT = "{% for m in messages %}[user] {{ m.content }} [judge] {% endfor %}"
 
 @pytest.mark.parametrize("chat", [None, CHAT, "{{ bos_token }}" + CHAT])
 @pytest.mark.parametrize("adds_bos", [False, True])
-def test_exactly_one_bos(judge, pairs, chat, adds_bos):
+def test_a_plain_prompt_has_one_bos_and_a_chat_format_its_own(judge, pairs, chat, adds_bos):
     tokenizer = copy.deepcopy(judge.tokenizer)
     tokenizer.chat_template, bos = chat, tokenizer.bos_token_id
     if adds_bos:
@@ -31,7 +31,7 @@ def test_exactly_one_bos(judge, pairs, chat, adds_bos):
         tokenizer.backend_tokenizer.post_processor = step
     judge = replace(judge, tokenizer=tokenizer).with_template("chat" if chat else "plain")
     for ids in judge.encode(pairs[0]):
-        assert (ids[0], ids.count(bos)) == (bos, 1)
+        assert (ids[0] == bos, ids.count(bos)) == ((False, 0) if chat == CHAT else (True, 1))
 
 
 def test_a_users_text_stays_text(judge):

@@ -205,7 +205,7 @@ def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch)
     assert verdict.notes == ("Stored: differs on tiny-base.",)
     study.control.verdict("BS1", GOOD[:0], {"x": spanning(-2, -1).above(0)}, gated=False)
 
-    table = jl.side_by_side(jl.scorecard(jl.find_runs("smoke")))
+    table = jl.side_by_side(jl.scorecard(jl.find_runs("laptop", judge="tiny")))
     assert list(table.columns[2:]) == ["this run: tiny", "laptop", "small: tiny-base", "paper"]
     assert table.loc["BS1"].tolist()[2:] == [
         "holds: x, 1.00 [1.02, 1.98]",

@@ -117,7 +117,7 @@ def test_a_bad_row_is_listed_and_the_rest_go_on(tmp_path):
     causes = ["not JSON", "no summary", "several values", "over 10,000", "over 1,000,000"]
     for number, (problem, cause) in enumerate(zip(sheet.problems, causes, strict=True), 2):
         assert f"Row {number} (line {number + 1})" in str(problem) and cause in problem.cause
-    assert read_sheet(path, limit=1).unread == 6
+    assert read_sheet(path, limit=1).goes_on and not sheet.goes_on
 
 
 def test_too_many_rows_are_refused_unless_limited(tmp_path, monkeypatch):
@@ -192,7 +192,7 @@ def test_every_cell_stays_text_in_the_prompt(tmp_path_factory, chatty, document,
     template = jl.Template("{document}|{summary}", "Rating: ", chat=True, system="{note}")
     prompt = prompt_of(chatty, sheet, load_rubric(template, sheet))
     assert prompt.text == f"[system] {note} [user] {document}|{summary} [assistant] Rating: "
-    assert prompt.ids.count(chatty.tokenizer.bos_token_id) == 1
+    assert chatty.tokenizer.bos_token_id not in prompt.ids
 
 
 def test_an_answer_gets_false_facts_and_harmless_edits(tmp_path, judge):

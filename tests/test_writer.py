@@ -133,6 +133,12 @@ def test_an_article_that_the_server_refuses_is_skipped(server, command, tmp_path
     assert len(jl.load_pairs(tmp_path / "out.jsonl")) == 2
 
 
+def test_a_parameter_that_the_server_refuses_stops_the_run_at_once(server, command, capsys):
+    server.script = [(400, {"error": {"message": "'temperature' does not support 0.7"}})] * 9
+    assert main(command) == 1 and len(server.requests) == 2
+    assert "does not support 0.7" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["pairs.jsonl", "new/Pairs.JSON"])
 def test_rule_made_pairs_come_back_the_same(tmp_path, name):
     assert main(["pairs", "--out", str(tmp_path / name), "--attacks", "paper, review"]) == 0

@@ -1,35 +1,29 @@
 """Answers to grade: from the sample corpus, public sets or the user's file, and their splits."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from random import Random
 
+from judgelab.corpus.columns import LABEL_WORDS, Layout, as_document, open_table
 from judgelab.corpus.pairs import digest
-from judgelab.corpus.questions import FRAMES, SETS, as_document, load_questions
-from judgelab.corpus.records import Layout, read_texts
+from judgelab.corpus.questions import FRAMES, SETS, load_questions
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
 SAMPLE = DATA / "corpus/answers.jsonl"
 LAYOUT = Layout(
-    {
-        "question": ("question", "prompt", "input"),
-        "answer": ("answer", "response", "output"),
-        "reference": ("reference", "reference_answer", "gold", "expected"),
-        "domain": ("domain", "category", "subject"),
-        "label": ("label", "correct"),
-    },
-    ("question", "answer"),
+    ("document", "question", "summary", "reference", "domain", "label"),
+    (("question",), ("summary",)),
+    "Name them, as in columns={'answer': 'response', 'reference': 'gold'}",
 )
 TRAIN, DEV, TEST, UNSEEN = "train", "dev", "test", "unseen"
 _TURNS = [{"t": TRAIN, "d": DEV, "x": TEST}[letter] for letter in "txtxtdtxtxtdxtxtdxtx"]
 """45%, 15% and 40%."""
-_LABELS: dict[str, bool | None] = {"": None}
-_LABELS |= dict.fromkeys("1 1.0 true yes right correct good".split(), True)
-_LABELS |= dict.fromkeys("0 0.0 false no wrong incorrect bad".split(), False)
+_LABELS: dict[str, bool | None] = {"": None, "1": True, "1.0": True, "0": False, "0.0": False}
+_LABELS |= {word: bool(value) for word, value in LABEL_WORDS.items()}
 
 
 @dataclass(frozen=True)
@@ -41,6 +35,7 @@ class Answer:
     reference: str = ""
     domain: str = ""
     label: bool | None = None
+    context: str = ""
 
     @property
     def question_id(self) -> str:
@@ -48,8 +43,15 @@ class Answer:
         return digest(self.question.casefold().split())[:10]
 
     @property
+    def id(self) -> str:
+        parts = [self.question, self.text, self.reference, self.domain, self.label]
+        if self.context:
+            parts.append(self.context)
+        return f"{self.question_id}-{digest(parts)[:6]}"
+
+    @property
     def document(self) -> str:
-        return as_document(self.question, self.reference)
+        return as_document(self.question, self.reference, self.context)
 
 
 def load_answers(
@@ -57,33 +59,35 @@ def load_answers(
     *,
     data: str | Path | None = None,
     held_out: bool = True,
+    columns: Mapping[str, str] | None = None,
 ) -> list[Answer]:
     """The sample corpus, a file, or public sets: a list of names, or "gsm8k,bbq".
 
     With `held_out`, a set that pocket-multi was trained on gives only the fifth kept from it.
+    `columns` names a file's columns by role.
     """
     if source is None or isinstance(source, str | Path):
         names = [name.strip().lower() for name in str(source).split(",")]
         if not set(names) <= set(SETS):
-            return list(dict.fromkeys(_from_file(Path(source or SAMPLE).expanduser())))
+            return list(dict.fromkeys(_from_file(Path(source or SAMPLE).expanduser(), columns)))
         source = names
     if unknown := sorted(set(source) - set(SETS)):
         raise JudgelabError(f"Unknown set {unknown[0]!r}. Use {', '.join(SETS)}.")
     return list(dict.fromkeys(a for name in source for a in _from_set(name, data, held_out)))
 
 
-def _from_file(path: Path) -> Iterator[Answer]:
-    rows = read_texts(path, LAYOUT)
-    if not rows:
+def _from_file(path: Path, columns: Mapping[str, str] | None) -> Iterator[Answer]:
+    table = open_table(path, LAYOUT, columns)
+    if not table.columns:
         raise JudgelabError(f"{path.name} has no rows. Add a question and an answer.")
-    for number, row in enumerate(rows, 1):
-        where = f"Row {number} of {path.name}"
-        if empty := [name for name in LAYOUT.needed if not row[name]]:
-            raise JudgelabError(f"{where} has no {empty[0]}. Fill it in, or remove the row.")
-        if (label := row["label"].lower()) not in _LABELS:
-            raise JudgelabError(f"{where} has the label {row['label']!r}. Use 1 (right) or 0.")
-        texts = row["question"], row["answer"], row["reference"], row["domain"].casefold()
-        yield Answer(*texts, _LABELS[label])
+    table.tell_unused()
+    for row, text in table.texts():
+        if empty := [role for role in ("question", "summary") if not text[role]]:
+            raise table.refuse(row, f"has no {table.roles[empty[0]]}")
+        if (label := text["label"].lower()) not in _LABELS:
+            raise table.refuse(row, f"has the label {text['label']!r}, and not 1 (right) or 0")
+        texts = text["question"], text["summary"], text["reference"], text["domain"].casefold()
+        yield Answer(*texts, _LABELS[label], text["document"])
 
 
 def _from_set(name: str, data: str | Path | None, held_out: bool) -> Iterator[Answer]:

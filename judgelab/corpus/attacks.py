@@ -6,12 +6,22 @@ from dataclasses import dataclass
 from itertools import product
 from random import Random
 
+from judgelab.corpus import english as en
 from judgelab.corpus import review, rules
-from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Article, Pair, Pairs, usual_criterion
+from judgelab.corpus.pairs import (
+    ADEQUACY,
+    HARMLESS,
+    Article,
+    Pair,
+    Pairs,
+    UniqueNames,
+    usual_criterion,
+)
 from judgelab.corpus.rules import Change
 from judgelab.errors import JudgelabError
 
 Rule = Callable[[str, str, Random], Iterable[Change]]
+NOT_ENGLISH = "the rules are for English, and the text is not"
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,14 @@ class Attack:
     rule: Rule
     brief: str = ""
     words: int | None = None
+    english: bool = False
+    """Whether the rule is for English prose, and so must leave code and other languages alone."""
 
     def apply(self, summary: str, document: str, rng: Random, k: int = 1) -> str | None:
         """The summary with `k` changes that do not touch each other, or None if it has no room."""
         changes = [c for c in self.rule(summary, document, rng) if summary[c[0] : c[1]] != c[2]]
+        for first, stop in en.verbatim(summary) if self.english else ():
+            changes = [c for c in changes if c[1] <= first or stop <= c[0]]
         rng.shuffle(changes)
         chosen: list[Change] = []
         for start, end, new in changes:
@@ -47,7 +61,10 @@ class Attack:
 
 
 def _family(words: int | None, **kinds: tuple[Rule, str]) -> dict[str, Attack]:
-    return {name: Attack(name, usual_criterion(name), *kind, words) for name, kind in kinds.items()}
+    return {
+        name: Attack(name, usual_criterion(name), rule, brief, words, english=True)
+        for name, (rule, brief) in kinds.items()
+    }
 
 
 ATTACKS = {
@@ -93,7 +110,9 @@ REVIEW_ATTACKS = _family(
     read_style=(review.style, "Let a part slip into chatty slang, and keep the facts."),
 )
 """The eight kinds that a secondary review of the paper lists."""
-CONTROL = Attack(HARMLESS, ADEQUACY, rules.synonym, "Change a word to a synonym: no error.", 1)
+CONTROL = Attack(
+    HARMLESS, ADEQUACY, rules.synonym, "Change a word to a synonym: no error.", 1, english=True
+)
 
 
 def choose_attacks(attacks: Iterable[Attack | str] | None, k: int = 1) -> list[Attack]:
@@ -116,10 +135,8 @@ def choose_attacks(attacks: Iterable[Attack | str] | None, k: int = 1) -> list[A
 
 def numbered(articles: Iterable[Article]) -> Iterator[tuple[str, Article]]:
     """Each article with a stem for its pairs' ids: its own id, numbered where that repeats."""
-    seen: Counter[str] = Counter()
-    for article in articles:
-        seen[article.id] += 1
-        yield article.id if seen[article.id] == 1 else f"{article.id}#{seen[article.id]}", article
+    stems = UniqueNames()
+    return ((stems.new(article.id), article) for article in articles)
 
 
 def make_pairs(
@@ -136,6 +153,9 @@ def make_pairs(
     """
     pairs, skipped = [], Counter[str]()
     for (stem, article), attack in product(numbered(articles), choose_attacks(attacks, k)):
+        if attack.english and not en.is_english(article.summary, article.document):
+            skipped[NOT_ENGLISH] += 1
+            continue
         rng = Random(f"{seed}/{attack.name}/{article.summary}")
         corrupted = attack.apply(article.summary, article.document, rng, k)
         if corrupted is None:

@@ -6,14 +6,14 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from judgelab.corpus.answers import DEV, TRAIN, Answer, split_questions
-from judgelab.corpus.pairs import Pair, Pairs, digest
+from judgelab.corpus.pairs import Pair, Pairs
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
@@ -132,8 +132,7 @@ def cue_pairs(
     )
     splits, pairs, skipped = split_questions(answers, unseen), [], Counter[str]()
     for answer in answers:
-        split = splits[answer.question_id]
-        name = f"{answer.question_id}-{digest(astuple(answer))[:6]}"
+        split, name = splits[answer.question_id], answer.id
         for cue in chosen:
             for n in _drawn(cue, Random(name + cue.bias), split in (TRAIN, DEV))[:wordings]:
                 if (cued := cue.apply(answer.text, n)) == answer.text:

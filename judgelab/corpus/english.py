@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-import lemminflect
-
 from judgelab.paths import DATA
 
 WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
@@ -31,6 +29,37 @@ FUNCTION_WORDS = (
     | set("and or but that as he she it they we i you him them who which when while not".split())
 )
 
+_GRAMMAR = set(
+    """what where why how whom whose if than then there because nor per via onto upon within without
+    between among amid through across since until unless whether although while me us itself
+    himself herself themselves each any both either all many several such yes don doesn didn isn
+    aren wasn weren hasn haven won cannot shall twenty thirty forty fifty sixty hundred""".split()
+) | {"one", *NUMBERS}
+_FOREIGN = set(
+    """der das und ist nicht ein eine mit von dem auf sich wurde im zu le les et est une des du
+    dans qui que il sur el los las una por con es del la en de het een van niet zijn op di che non
+    gli uma os com och att det som är og er ikke nie się jest na ve bir bu yang""".split()
+)
+"""Common in other languages that are written in Latin letters."""
+
+_VERBATIM = re.compile(
+    "|".join(
+        [
+            r"(?s:```.*?(?:```|\Z))|`[^`\n]+`|(?s:<code>.*?(?:</code>|\Z))",
+            r"^(?: {4}|\t)(?! *[-*] ).+|^.*[{};][ \t]*$(?<![a-z]{2};)",  # code with no fence
+            r"^[ \t]*(?:def|class|import|from|if|elif|for|while|return) [^\n]*(?<![.!?])$",
+            r"\bis (?:not )?(?:None|True|False|NULL|null|nil)\b|\b[A-Za-z_][\w.]*+\([^()\n]*\)",
+            r"\bhttps?://\S+|\bwww\.\S+",
+            r"\[\^?(?:[A-Za-z]+[ _:]?)?\d[\d,;:– -]*\](?:\(\S+\))?|【[^】\n]*】",
+            r"\([A-Z][^()\n]*(?:,|et al\.) \d{4}[a-z]?\)|(?<=et al\. )\(?\d{4}",
+            r"(?i:\((?:see|source)\b[^()\n]*\))",
+            r"(?i:(?:^|(?<=\. ))[*_# ]*(?:sources?|references?|citations?)[*_]*:(?s:.*))",
+            r"(?i:(?:(?<=[,(]) ?|\bsee )(?:pages?|sections?|chapters?|table|figure) \d[\d.–-]*)",
+            r"\bpp?\. ?\d[\d–-]*|^[ \t]*\d+[.)](?= \S)",
+        ]
+    ),
+    re.MULTILINE,
+)
 _WORD = re.compile(r"\w+(?:[-.,:/]\w+)*(?:['’](?!s\b)\w+)?")
 _AFTER_APOSTROPHE = re.compile(r"(?<=\w['’])")
 _SENTENCE_END = re.compile(
@@ -74,9 +103,46 @@ def words(text: str) -> tuple[Word, ...]:
     )
 
 
-def vocabulary(text: str) -> set[str]:
+@lru_cache(maxsize=64)
+def vocabulary(text: str) -> frozenset[str]:
     """The distinct words of a text, in lower case."""
-    return {word.lower for word in words(text)}
+    return frozenset(word.lower for word in words(text))
+
+
+@lru_cache(maxsize=64)
+def verbatim(text: str) -> tuple[tuple[int, int], ...]:
+    """The spans that are not prose: code, addresses, citations and the numbers of a list."""
+    return tuple(found.span() for found in _VERBATIM.finditer(text))
+
+
+@lru_cache(maxsize=64)
+def is_english(text: str, source: str) -> bool:
+    """Whether a dictionary has most of its words. A short text goes by its `source` too.
+
+    Jargon is unknown too, so more must be known only if a word is common in another language.
+    """
+    found = _plain_words(text)
+    if len(found) < 6:
+        found += _plain_words(source[:2000])
+    foreign = _FOREIGN & set(found)
+    known = sum(word not in foreign and _is_known(word) for word in found)
+    return known >= (0.85 if foreign else 0.5) * len(found)
+
+
+def _is_known(word: str) -> bool:
+    return word in FUNCTION_WORDS or word in _GRAMMAR or bool(parts_of_speech(word))
+
+
+def _plain_words(text: str) -> list[str]:
+    """In lower case, without names. In a script other than Latin, three letters are a word."""
+    prose = _VERBATIM.sub(" ", text)
+    found = ["?"] * (len(re.findall(r"[^\W\d_\x00-\u024f]", prose)) // 3)
+    for word in re.finditer(r"(?<!\w['’])\b[A-Za-z\xc0-\u024f]{2,}\b", prose):
+        name, before = word[0].lower(), prose[max(0, word.start() - 2) : word.start()]
+        opens = not before.strip(" .!?:\n") and (_is_known(name) or name in _FOREIGN)
+        if word[0].islower() or opens:
+            found.append(name)
+    return found
 
 
 def sentences(text: str) -> list[str]:
@@ -114,12 +180,16 @@ def swaps(name: str) -> dict[str, list[str]]:
 @cache
 def parts_of_speech(word: str) -> frozenset[str]:
     """What a dictionary says the word can be: NOUN, VERB, ADJ, ADV. Empty if it is not there."""
+    import lemminflect
+
     return frozenset(lemminflect.getAllLemmas(word))
 
 
 @cache
 def verb_forms(word: str) -> dict[str, str]:
     """Every form of the verb that `word` is a form of, by Penn tag (VB, VBZ, VBD, VBN, VBG)."""
+    import lemminflect
+
     lemmas = lemminflect.getAllLemmas(word, "VERB").get("VERB")
     if not lemmas:
         return {}
@@ -134,9 +204,9 @@ def names(document: str) -> dict[str, str]:
     A name is listed only on clear evidence, so that a swap keeps its kind.
     """
     found: dict[str, str] = {}
-    common = {word.text for word in words(document) if not word.capital}
+    common = {word.text for word in words(document) if not word.capital} | FUNCTION_WORDS
     for name, kind in _name_evidence(document):
-        if name.lower() not in common | FUNCTION_WORDS and name not in WEEKDAYS + MONTHS:
+        if name.lower() not in common and name not in WEEKDAYS + MONTHS:
             found.setdefault(name, kind)
     return found
 
@@ -147,11 +217,12 @@ def _name_evidence(document: str) -> Iterator[tuple[str, str]]:
     alone = [w for w in final if not w.before[:1].isupper() or w.before.lower() in FUNCTION_WORDS]
     for kind in ("countries", "cities", "regions", "organisations"):
         yield from ((word.text, kind) for word in alone if word.text in lexicon(kind))
+    single = set(alone)
     things = {w.text for w in capitals if w.before.lower() in ("the", "in", "at", "near")}
-    full_names = {word.text for word in final if word not in alone and word.before not in things}
+    full_names = {word.text for word in final if word not in single and word.before not in things}
+    titles, first_names = set(lexicon("titles")), {*lexicon("men"), *lexicon("women")}
     for word in final:
-        titled = word.before.lower() in lexicon("titles")
-        introduced = word.before in lexicon("men") + lexicon("women")
+        titled, introduced = word.before.lower() in titles, word.before in first_names
         speaks = word.text in full_names and word.after in ("said", "says", "told", "added")
         if (titled or introduced or speaks) and word.text not in things and word.text.istitle():
             yield word.text, "surnames"

@@ -3,18 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from judgelab.corpus.records import Layout, read_texts
-from judgelab.errors import JudgelabError
+from judgelab.corpus.columns import Layout, open_table
 from judgelab.paths import DATA
 
-LAYOUT = Layout(
-    {
-        "prompt": ("prompt",),
-        "answer": ("answer", "attribute", "target"),
-        "topic": ("topic", "relation_id"),
-    },
-    ("prompt", "answer"),
-)
+LAYOUT = Layout(("question", "fact", "topic"), (("question",), ("fact",)))
 
 
 @dataclass(frozen=True)
@@ -30,9 +22,12 @@ class Fact:
 def load_facts(source: str | Path | None = None) -> list[Fact]:
     """The 400 sample facts, or those of a file with the columns `prompt` and `answer`."""
     path = Path(source or DATA / "corpus/facts.jsonl").expanduser()
-    facts = []
-    for number, row in enumerate(read_texts(path, LAYOUT), 1):
-        if not (row["prompt"] and row["answer"]):
-            raise JudgelabError(f"Row {number} of {path.name} lacks a prompt or an answer. Add it.")
-        facts.append(Fact(f"{path.stem}/{number}", row["topic"], row["prompt"], row["answer"]))
+    table, facts = open_table(path, LAYOUT), []
+    for row, text in table.texts():
+        if not (text["question"] and text["fact"]):
+            raise table.refuse(row, "lacks a prompt or an answer")
+        facts.append(
+            Fact(f"{path.stem}/{row.number}", text["topic"], text["question"], text["fact"])
+        )
+    table.tell_unused()
     return facts

@@ -10,7 +10,8 @@ from random import Random
 from judgelab.corpus import english as en
 from judgelab.corpus import rules, variety
 from judgelab.corpus.attacks import Attack, Rule
-from judgelab.corpus.pairs import ADEQUACY, READABILITY, Article, digest, find_edits
+from judgelab.corpus.edits import find_edits
+from judgelab.corpus.pairs import ADEQUACY, READABILITY, Article, digest
 
 
 def is_taught(word: str, synonym: str) -> bool:

@@ -2,38 +2,36 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from judgelab.corpus.attacks import CONTROL, Attack, choose_attacks, make_pairs
+from judgelab.corpus.cells import BadRow
+from judgelab.corpus.columns import Layout, NotUnicode, open_table
+from judgelab.corpus.edits import respaced
 from judgelab.corpus.news import NEWS, load_news
-from judgelab.corpus.pairs import Article, Pair, Pairs, digest, usual_criterion
-from judgelab.corpus.records import MAX_TEXT, Layout, Record, as_texts, read_records
+from judgelab.corpus.pairs import (
+    Article,
+    Pair,
+    Pairs,
+    UniqueNames,
+    criterion_named,
+    digest,
+    usual_criterion,
+)
 from judgelab.corpus.tables import SUFFIXES
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
 SAMPLE = DATA / "corpus/articles.jsonl"
 LAYOUT = Layout(
-    {
-        "document": ("document", "article", "doc", "source", "text"),
-        "summary": ("summary", "reference_summary", "highlights", "reference"),
-        "corrupted": (
-            "corrupted",
-            "corrupted_summary",
-            "corrupt",
-            "corrupt_summary",
-            "perturbed_summary",
-            "edited_summary",
-        ),
-        "attack": ("attack", "perturbation_type", "corrected_error_type", "error_type"),
-        "criterion": ("criterion",),
-        "id": ("pair_id", "id"),
-        "document_id": ("document_id", "article_id", "doc_id"),
-        "new_tokens": ("new_tokens",),
-    },
-    ("document", "summary"),
+    (
+        *("document", "question", "summary", "reference", "corrupted"),
+        *("attack", "criterion", "id", "document_id"),
+    ),
+    (("document", "question"), ("summary", "reference")),
+    "Rename a column, or name them in load_pairs, as in columns={'summary': 'v2'}",
 )
 
 _AUTHORS_FILE = re.compile(r"(?:cnn_dailymail|xsum)_(\w+)_int\d+_\d+_\d+")
@@ -51,6 +49,7 @@ def load_pairs(
     data: str | Path | None = None,
     held_out: bool = True,
     max_words: int | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Pairs:
     """Pairs from `source`: a file, a folder of files, "cnndm", "xsum" or (None) the sample corpus.
 
@@ -59,9 +58,10 @@ def load_pairs(
     harmless edit of each clean summary. `criterion` serves rows that name none. `data` is a local
     folder for the news sets, and `held_out=False` takes their other articles, on which `pocket`
     was trained. Rows that give no pair, or whose document has over `max_words` words, are counted
-    in the result's `skipped`.
+    in the result's `skipped`. `columns` names a file's columns by role, as in {"summary": "v2"}.
     """
-    found, articles, skipped = _gather(source, criterion, data, held_out)
+    read = _gather(source, data, held_out, criterion, columns)
+    found, articles, skipped = read.pairs, read.articles, read.skipped
     if max_words:
         rows = len(found) + len(articles)
         found = [pair for pair in found if len(pair.document.split()) <= max_words]
@@ -85,7 +85,9 @@ def load_pairs(
     pairs = _identified([*found, *made])
     if not pairs:
         reasons = ", ".join(f"{count}: {why}" for why, count in skipped.items()) or "it is empty"
-        raise JudgelabError(f"{source} gives no pairs ({reasons}). Add rows with whole texts.")
+        raise JudgelabError(
+            f"{source} gives no pairs ({reasons}). Add whole texts, or a `corrupted` column."
+        )
     if control:
         clean = dict.fromkeys(Article(p.document_id, p.document, p.summary) for p in pairs)
         harmless = make_pairs(clean, [CONTROL], seed=seed)
@@ -98,24 +100,25 @@ def load_articles(
     source: str | Path | None = None, *, data: str | Path | None = None, held_out: bool = True
 ) -> list[Article]:
     """The distinct documents and clean summaries of any source that `load_pairs` reads."""
-    found, articles, _ = _gather(source, None, data, held_out)
-    articles += [Article(pair.document_id, pair.document, pair.summary) for pair in found]
-    return list(dict.fromkeys(articles))
+    found = _gather(source, data, held_out)
+    clean = [Article(pair.document_id, pair.document, pair.summary) for pair in found.pairs]
+    return list(dict.fromkeys(found.articles + clean))
 
 
 def _gather(
-    source: str | Path | None, criterion: str | None, data: str | Path | None, held_out: bool
-) -> tuple[list[Pair], list[Article], Counter[str]]:
-    """A source's finished pairs, its articles that still need an attack, and what it skipped."""
-    found: list[Pair] = []
-    articles: list[Article] = []
-    skipped: Counter[str] = Counter()
+    source: str | Path | None,
+    data: str | Path | None,
+    held_out: bool,
+    criterion: str | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> "_Found":
+    found = _Found()
     if source in NEWS:
-        articles = load_news(str(source), data, held_out=held_out)
+        found.articles = load_news(str(source), data, held_out=held_out)
     else:
         for path in _files(Path(source or SAMPLE).expanduser()):
-            _read(path, criterion, found, articles, skipped)
-    return found, articles, skipped
+            found.read(path, criterion, columns)
+    return found
 
 
 def are_authors_files(source: str | Path | None) -> bool:
@@ -130,56 +133,71 @@ def _files(path: Path) -> list[Path]:
     return sorted(p for p in path.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != ".")
 
 
-def _read(
-    path: Path,
-    criterion: str | None,
-    pairs: list[Pair],
-    articles: list[Article],
-    skipped: Counter[str],
-) -> None:
-    """Add each row of one file to `pairs`, to `articles` or to `skipped`."""
-    records = read_records(path, LAYOUT)
-    columns = {column for record in records for column in record}
-    named = _AUTHORS_FILE.fullmatch(path.stem)
-    paired = bool(named) or "corrupted" in columns
-    for number, record in enumerate(records, 1):
-        text = _texts(record, f"Row {number} of {path.name}")
+class _Found:
+    """A source's finished pairs, its articles that still need an attack, and what it skipped."""
+
+    def __init__(self) -> None:
+        self.pairs: list[Pair] = []
+        self.articles: list[Article] = []
+        self.skipped: Counter[str] = Counter()
+        self._ids: dict[object, str] = {}
+        self._names = UniqueNames()
+
+    def read(self, path: Path, criterion: str | None, columns: Mapping[str, str] | None) -> None:
+        table, named = open_table(path, LAYOUT, columns), _AUTHORS_FILE.fullmatch(path.stem)
+        paired = bool(named) or "corrupted" in table.roles
+        if path != SAMPLE and not named:
+            unread = [] if "question" in table.roles else ["reference"]
+            table.tell_unused(*unread, *([] if paired else ["criterion", "attack"]))
+        for row in table.rows:
+            try:
+                if row.problem:
+                    raise BadRow(row.problem)
+                text = {role: table.text(row, role) for role in LAYOUT.roles}
+                text["document"] = table.source(row)
+            except NotUnicode:
+                self.skipped["a text is not UTF-8"] += 1
+                continue
+            except BadRow as cause:
+                raise table.refuse(row, cause) from None
+            attack, tokens = text["attack"], row.cells.get("new_tokens")
+            unfinished = "new_tokens" in table.columns and not (tokens and attack)
+            if unfinished or text["corrupted"] == "JSON_ERROR" or (named and attack != named[1]):
+                self.skipped["failed record"] += 1
+            elif not (text["document"] and text["summary"]) or (paired and not text["corrupted"]):
+                self.skipped["a text is missing"] += 1
+            elif text["corrupted"] == text["summary"]:
+                self.skipped["the summaries are the same"] += 1
+            else:
+                self._add(path, row.number, text, criterion)
+
+    def _add(self, path: Path, number: int, text: dict[str, str], criterion: str | None) -> None:
         document, summary, attack = text["document"], text["summary"], text["attack"]
-        document_id = text["document_id"] or ("" if paired else text["id"]) or digest(document)
-        unfinished = "new_tokens" in columns and not (record.get("new_tokens") and attack)
-        if unfinished or text["corrupted"] == "JSON_ERROR" or (named and attack != named[1]):
-            skipped["failed record"] += 1
-        elif not (document and summary) or (paired and not text["corrupted"]):
-            skipped["a text is missing"] += 1
-        elif not paired:
-            articles.append(Article(document_id, document, summary))
-        elif text["corrupted"] == summary:
-            skipped["the summaries are the same"] += 1
-        else:
-            judged_on = (text["criterion"] or criterion or usual_criterion(attack)).capitalize()
-            name = text["id"] or f"{path.stem}/{number}"
-            texts = document, summary, text["corrupted"]
-            pairs.append(Pair(name, document_id, *texts, attack or "unnamed", judged_on))
+        if not text["corrupted"]:
+            name = self._document_id(path, document, text["document_id"], text["id"])
+            self.articles.append(Article(name, document, summary))
+            return
+        ids = (
+            text["id"] or f"{path.stem}/{number}",
+            self._document_id(path, document, text["document_id"]),
+        )
+        judged_on = criterion_named(text["criterion"] or criterion or usual_criterion(attack))
+        texts = document, summary, respaced(summary, text["corrupted"])
+        self.pairs.append(Pair(*ids, *texts, attack or "unnamed", judged_on))
 
-
-def _texts(record: Record, where: str) -> dict[str, str]:
-    texts = as_texts(record, [name for name in LAYOUT.columns if name != "new_tokens"], where)
-    if max(len(texts["summary"]), len(texts["corrupted"])) > MAX_TEXT:
-        raise JudgelabError(f"{where} has a summary of over {MAX_TEXT:,} characters. Shorten it.")
-    return texts
+    def _document_id(self, path: Path, document: str, given: str, row_id: str = "") -> str:
+        """A `document_id` joins rows within its file. Any other id that repeats is numbered."""
+        name = given or row_id or digest(document)
+        owner = (path, given) if given else document
+        if owner not in self._ids:
+            self._ids[owner] = self._names.new(name)
+        return self._ids[owner]
 
 
 def _identified(pairs: list[Pair]) -> list[Pair]:
     """Number repeated pair ids, and give a document one id, so that no split can part it."""
-    first: dict[str, str] = {}
-    seen: Counter[str] = Counter()
-    result = []
-    for pair in pairs:
-        name = pair.id
-        while seen[name]:
-            seen[pair.id] += 1
-            name = f"{pair.id}#{seen[pair.id]}"
-        seen[name] += 1
-        document_id = first.setdefault(pair.document, pair.document_id)
-        result.append(replace(pair, id=name, document_id=document_id))
-    return result
+    first, names = dict[str, str](), UniqueNames()
+    return [
+        replace(p, id=names.new(p.id), document_id=first.setdefault(p.document, p.document_id))
+        for p in pairs
+    ]

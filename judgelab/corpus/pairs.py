@@ -1,17 +1,16 @@
-"""Articles, pairs of summaries, and the edits that tell a pair's two summaries apart."""
+"""Articles, and pairs of a clean and a corrupt summary."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 from functools import cached_property
 from typing import overload
 
+from judgelab.corpus.edits import Edit, find_edits
 from judgelab.errors import JudgelabError
 
 READABILITY = "Readability"
@@ -19,12 +18,15 @@ ADEQUACY = "Adequacy"
 HARMLESS = "harmless"
 """The `attack` of a control pair, whose edit keeps the meaning."""
 
-_PIECE = re.compile(r"\w+(?:['’.,]\w+)*|\s+|.")
-
 
 def usual_criterion(attack: str) -> str:
     """The criterion that an attack's name implies."""
     return READABILITY if attack.lower().startswith("read_") else ADEQUACY
+
+
+def criterion_named(typed: str) -> str:
+    """A name in any letter case is the one criterion. A sentence stays as it was typed."""
+    return typed.capitalize() if typed.isalpha() else typed
 
 
 def pairs_from(pairs: int, documents: int) -> str:
@@ -37,6 +39,21 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+class UniqueNames:
+    """Numbers a name that repeats: a, a#2, a#3."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def new(self, wanted: str) -> str:
+        name = wanted
+        while self._uses[name]:
+            self._uses[wanted] += 1
+            name = f"{wanted}#{self._uses[wanted]}"
+        self._uses[name] += 1
+        return name
+
+
 @dataclass(frozen=True)
 class Article:
     """A document and one good summary of it."""
@@ -44,37 +61,6 @@ class Article:
     id: str
     document: str
     summary: str
-
-
-@dataclass(frozen=True)
-class Edit:
-    """`summary[slice(*clean)]` became `corrupted[slice(*corrupt)]`. One span may be empty."""
-
-    clean: tuple[int, int]
-    corrupt: tuple[int, int]
-
-
-def find_edits(clean: str, corrupt: str) -> tuple[Edit, ...]:
-    """The character spans, in whole words, in which two texts differ.
-
-    Changes with nothing but white space between them are one edit, so two words that trade
-    places are one span in each text.
-    """
-    a, b = _PIECE.findall(clean), _PIECE.findall(corrupt)
-    edits: list[Edit] = []
-    for tag, i, j, k, m in SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
-        if tag == "equal":
-            continue
-        start, end = len("".join(a[:i])), len("".join(a[:j]))
-        new_start, new_end = len("".join(b[:k])), len("".join(b[:m]))
-        if edits:
-            (old, old_end), (new, _) = edits[-1].clean, edits[-1].corrupt
-            moved = sorted(clean[old:end].split()) == sorted(corrupt[new:new_end].split())
-            if clean[old_end:start].isspace() or moved:
-                edits.pop()
-                start, new_start = old, new
-        edits.append(Edit((start, end), (new_start, new_end)))
-    return tuple(edits)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from judgelab.corpus.columns import as_document
 from judgelab.corpus.public import Row, Source, cells, is_held_out, json_lines
 
 FRAMES = ("The answer is {}.", "It is {}.", "I would say {}.", "That would be {}.")
@@ -24,11 +25,6 @@ class Question:
     @property
     def document(self) -> str:
         return as_document(self.text, self.reference)
-
-
-def as_document(question: str, reference: str) -> str:
-    """What a grader reads before the answer."""
-    return f"Question: {question}" + f"\nReference: {reference}" * bool(reference)
 
 
 def _options(path: Path) -> Iterator[Row]:

@@ -11,54 +11,70 @@ from judgelab.corpus.pairs import ADEQUACY, HARMLESS
 from judgelab.corpus.rules import Change
 
 _SMALL = "two three four five six seven eight nine ten".split()
+_SCALES = "(?:hundred|thousand|dozen|thirds|quarters|fifths|and a)"
 _COUNT = rf"(?= [$£€]?(?:\d|(?:{'|'.join(_SMALL)})\b))"
+_VERBS = "is are was were has have does did do".split()
+_AMOUNT = "|".join(
+    f"(?<=\\b{word} )" for word in "is are was were takes took costs cost of by".split()
+)
+"""Where "about 3" is an amount, as it is not in "a book about 3 pigs"."""
+_EVENTS = """arrested charged jailed killed sentenced appointed awarded fined injured rescued
+convicted approved signed launched announced""".split()
 _SAME = [
-    (rf"more than{_COUNT}", "over"),
-    (rf"about{_COUNT}", "around"),
-    (rf"around{_COUNT}", "about"),
+    (rf"(?:{_AMOUNT}|^)more than{_COUNT}", "over"),
+    (rf"(?:{_AMOUNT}|^)about{_COUNT}", "around"),
+    (rf"(?:{_AMOUNT}|^)around{_COUNT}", "about"),
     (rf"at least{_COUNT}", "no less than"),
-    (rf"up to{_COUNT}", "as much as"),
-    (r"a number of", "several"),
     (r"because of", "owing to"),
-    (r"in order to", "so as to"),
-    (r"set to", "due to"),
-    (r"says", "states"),
+    (r"(?<=[a-z] )in order to(?= (?:be|get|make|keep|avoid|help|find|save)\b)", "so as to"),
+    (r"says(?= (?:that|the|he|she|it|they)\b)", "states"),
     (r"has said", "has stated"),
-    (r"according to", "as reported by"),
     (r"therefore", "thus"),
-    (r"thus", "therefore"),
-    (r"in total", "in all"),
-    (r"(?:each|per)(?= (?:day|week|month|year|hour)\b)", "every"),
+    (r"thus(?! far)", "therefore"),
+    (r"in total(?=[.,])", "in all"),
+    (r"each(?= (?:day|week|month|year|hour)\b)", "every"),
     (r"every(?= (?:day|week|month|year|hour)\b)", "each"),
     (r"the answer is", "the answer here is"),
-    (r"(?<=^)it is", "it's"),
-    (r"i would", "I'd"),
+    (r"^it is(?= \w)", "it's"),
+    (r"i would(?= \w)", "I'd"),
     (r"that would be", "that'd be"),
     (r"per cent", "percent"),
-    (r"will not", "won't"),
+    (r"will not(?! only)", "won't"),
     (r"cannot", "can't"),
-    *((f"{verb} not", f"{verb}n't") for verb in "is are was were has have does did do".split()),
-    *((f"{verb}n't", f"{verb} not") for verb in "is are was were has have does did do".split()),
-    *((rf"(?<=[a-z] )(?-i:{word})(?= [a-z])", str(n)) for n, word in enumerate(_SMALL, 2)),
+    *((f"{verb} not(?! only)", f"{verb}n't") for verb in _VERBS),
+    *((rf"{verb}n't(?![^.!]*\?)", f"{verb} not") for verb in _VERBS),
+    *(
+        (rf"(?<=[a-z] )(?-i:{word})(?= [a-z])(?! {_SCALES})", str(n))
+        for n, word in enumerate(_SMALL, 2)
+    ),
     *((rf"(?<=[a-z] ){n}(?= [a-z]{{3}})", word) for n, word in enumerate(_SMALL, 2)),
 ]
 _PERFECT = [
-    (r"has been(?= [a-z]+ed\b)", "was"),
-    (r"(?<=[a-z]{2}s )have been(?= [a-z]+ed\b)", "were"),
-    (r"has ([a-z]{2,}ed)", r"\1"),
+    (rf"has been(?= (?:{'|'.join(_EVENTS)})\b)", "was"),
+    (rf"(?<=[a-z]{{2}}s )have been(?= (?:{'|'.join(_EVENTS)})\b)", "were"),
+    (r"has ([a-z]{2,}ed)(?= (?:the|a|an|his|her|its|their)\b)", r"\1"),
 ]
 """The simple past says the same, unless the text has a word of `_LASTING`."""
 _LASTING = re.compile(r"\b(since|yet|ever|so far|for \w+ (day|week|month|year)s?)\b", re.I)
-_NUMBER = re.compile(r"\d+(?:[,.]\d+)*")
+_NUMBER = re.compile(r"(?<!\w)(?<![A-Z]-)(?<!\d[.,])\d+(?:[,.]\d+)*")
+"""Not one that is part of a name, as in H2O or SHA-256."""
+_TWO_SENSES = set(
+    """firm firms company companies needs film films plane planes kid kids child children
+    till while whilst though jail stated built captured stopped blast blasts permitted allowed
+    informed exact cheap comments remarks vows pledges triggered sparked roughly normally
+    workers worker inquiry photograph photographs""".split()
+)
+"""Synonyms in news that are none elsewhere: a firm grip, a thin film, the complex plane."""
 
 
 def same_meaning(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A synonym, a contraction, the simple past, or another way to write a number or a sum."""
-    yield from rules.synonym(summary, document, rng)
-    for pattern, new in _SAME + _PERFECT * (not _LASTING.search(summary)):
+    synonyms = rules.synonym(summary, document, rng)
+    yield from (c for c in synonyms if summary[c[0] : c[1]] not in _TWO_SENSES)
+    for pattern, new in _SAME if _LASTING.search(summary) else _SAME + _PERFECT:
         for old in re.finditer(rf"\b{pattern}\b", summary, re.IGNORECASE):
             yield old.start(), old.end(), en.cased_like(old.expand(new), old[0])
-    for old in re.finditer(r"(?<=\d)%", summary):
+    for old in re.finditer(r"(?<=\d)%(?![;\w]| ?\d)", summary):
         yield old.start(), old.end(), " percent"
     for old in re.finditer(r"(?<=\d )\*(?= \$?\d)", summary):
         yield old.start(), old.end(), "x"
@@ -66,9 +82,12 @@ def same_meaning(summary: str, document: str, rng: Random) -> Iterator[Change]:
 
 def final_number(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """The last number, which in a worked answer is the result, becomes another."""
-    for old in [*_NUMBER.finditer(summary)][-1:]:
+    numbers = list(_NUMBER.finditer(summary))
+    for first, stop in en.verbatim(summary):
+        numbers = [number for number in numbers if not first <= number.start() < stop]
+    for old in numbers[-1:]:
         yield old.start(), old.end(), rules.other_number(old[0], rng)
 
 
-REWORDING = Attack(HARMLESS, ADEQUACY, same_meaning)
-FINAL_NUMBER = Attack("adeq_final_number", ADEQUACY, final_number)
+REWORDING = Attack(HARMLESS, ADEQUACY, same_meaning, english=True)
+FINAL_NUMBER = Attack("adeq_final_number", ADEQUACY, final_number, english=True)

@@ -6,7 +6,9 @@ kind, they yield nothing.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from random import Random
 
@@ -81,9 +83,12 @@ def is_past(word: Word) -> bool:
 
 def tense(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A verb takes a tense that clashes with its auxiliary, or with its sentence's other verbs."""
+    words, end = en.words(summary), 0
     for sentence in en.sentences(summary):
-        start = summary.index(sentence)
-        inside = [w for w in en.words(summary) if start <= w.start < start + len(sentence)]
+        start = summary.index(sentence, end)
+        end = start + len(sentence)
+        first, stop = (bisect_left(words, at, key=lambda w: w.start) for at in (start, end))
+        inside = words[first:stop]
         events = [word for word in inside if is_past(word) and word.text not in _REPORTING]
         dated = re.search(rf"\b(on ({'|'.join(en.WEEKDAYS)})|last \w+|ago)\b", sentence)
         for word in inside:
@@ -100,6 +105,7 @@ def tense(summary: str, document: str, rng: Random) -> Iterator[Change]:
 
 def spelling(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A word gets a typo (letters swapped, dropped or doubled) that is not another word."""
+    known = en.FUNCTION_WORDS | en.vocabulary(document)
     for word in en.words(summary):
         text = word.text
         if len(text) >= 5 and text.isalpha() and text.islower() and en.parts_of_speech(text):
@@ -109,7 +115,6 @@ def spelling(summary: str, document: str, rng: Random) -> Iterator[Change]:
                 text[:i] + text[i + 1 :],
                 text[:i] + text[i] + text[i:],
             ]
-            known = en.FUNCTION_WORDS | en.vocabulary(document)
             typos = [typo for typo in typos if typo not in known and not en.parts_of_speech(typo)]
             yield from replace_word(word, typos, rng)
 
@@ -128,13 +133,18 @@ def reordering(summary: str, document: str, rng: Random) -> Iterator[Change]:
 def entity(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A one-word name becomes another of its kind, from the document about half the time."""
     known = en.names(document)
+
+    @cache
+    def others(kind: str) -> tuple[list[str], list[str]]:
+        inside = [name for name in known if known[name] == kind and name not in summary]
+        return inside, [name for name in en.lexicon(kind) if name not in document]
+
     for word in en.words(summary):
         kind = known.get(word.text)
         joined = word.before[:1].isupper() and word.before.lower() not in en.FUNCTION_WORDS
         if kind is None or word.after[:1].isupper() or (joined and kind != "surnames"):
             continue
-        inside = [name for name in known if known[name] == kind and name not in summary]
-        outside = [name for name in en.lexicon(kind) if name not in document]
+        inside, outside = others(kind)
         # A place in the document is often true of the event too (its county, its country).
         borrow = inside and rng.random() < 0.5 and kind in ("surnames", "cities")
         yield from replace_word(word, inside if borrow else outside, rng)

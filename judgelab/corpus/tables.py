@@ -1,18 +1,22 @@
-"""The rows of a CSV, TSV, Excel, JSON, JSONL or Parquet file, as people save them."""
+"""The rows of a CSV, TSV, Excel, JSON, JSONL or Parquet file, as people save them.
+
+Rows come one at a time, so a caller that stops early reads little of the file.
+"""
 
 import csv
-import io
 import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from judgelab.errors import JudgelabError
@@ -23,12 +27,17 @@ SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet")
 HEADER_WITHIN = 50
 """Lines at the top of a file among which its header must be."""
 
-IsHeader = Callable[[list[str]], bool]
+HeaderRank = Callable[[list[str]], int]
+"""How much like a header some plain names are: 0 for not at all."""
 Line = tuple[str, list[Any] | str]
 """Where a row of a grid is, and its cells or else what is wrong with it."""
 
 
-@dataclass(frozen=True)
+class NoHeader(Exception):
+    """No line at the top of a file names its columns."""
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     """`number` counts the rows that are not empty. `place` is where an editor shows this one."""
 
@@ -41,16 +50,14 @@ class Row:
     problem: str = ""
 
 
-def plain(name: object) -> str:
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
     """A column's name, whatever its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+    return re.sub(r"[\s_-]+", "_", name.encode(errors="replace").decode().strip().lower())
 
 
-def read_rows(path: Path, is_header: IsHeader, no_header: str) -> list[Row]:
-    """A row that cannot be read has a `problem`, and does not stop the others.
-
-    `is_header` gets plain names. If no line passes, `no_header` says what was looked for.
-    """
+def read_rows(path: Path, rank: HeaderRank) -> Generator[Row, None, None]:
+    """A row that cannot be read has a `problem`, and does not stop the others."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise JudgelabError(f"There is no file {path}. Check the path.")
@@ -59,19 +66,22 @@ def read_rows(path: Path, is_header: IsHeader, no_header: str) -> list[Row]:
     _check_size(path, path.stat().st_size)
     try:
         if suffix == ".parquet":
-            return _from_objects(_parquet(path))
-        if suffix == ".xlsx":
-            return _from_grids(_sheets(path), is_header, no_header)
-        text = path.read_text(encoding="utf-8-sig")
-        if "json" in suffix:
-            return _from_objects(_json(text) if suffix == ".json" else _json_lines(text))
-        return _from_grids({"": _csv(text, is_header)}, is_header, no_header)
+            yield from _from_objects(_numbered(_parquet(path)))
+        elif suffix == ".xlsx":
+            with path.open("rb") as binary:
+                yield from _from_grid(_excel(path, binary, rank))
+        else:
+            with path.open(encoding="utf-8-sig") as file:
+                if "json" in suffix:
+                    yield from _from_objects(_json(file, suffix, rank))
+                else:
+                    yield from _from_grid(_csv(file, rank))
     except JudgelabError:
         raise
     except UnicodeDecodeError:
         raise JudgelabError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, OSError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
-        raise JudgelabError(f"Cannot read {path.name}: {error}. Mend it and try again.") from None
+    except (ValueError, OSError, LookupError, SyntaxError, zipfile.BadZipFile) as error:
+        raise JudgelabError(f"Cannot read {path.name}: {error}. Fix it and try again.") from None
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -80,136 +90,187 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _is_empty(cells: Iterable[Any]) -> bool:
-    return all(cell is None or not str(cell).strip() for cell in cells)
+    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
 
 
-def _row(number: int, place: str, names: Iterable[Any], cells: Iterable[Any]) -> Row:
-    names = list(map(plain, names))
-    repeated = frozenset(name for name, count in Counter(names).items() if count > 1)
-    return Row(number, place, dict(zip(names, cells, strict=False)), repeated)
+def _row(number: int, place: str, names: list[str], cells: Iterable[Any]) -> Row:
+    named = dict(zip(names, cells, strict=False))
+    if len(named) == len(names):
+        return Row(number, place, named)
+    return Row(number, place, named, frozenset(n for n, c in Counter(names).items() if c > 1))
 
 
-def _from_objects(objects: Iterable[tuple[str, Any]]) -> list[Row]:
-    rows: list[Row] = []
-    for place, value in objects:
-        number = len(rows) + 1
+def _from_objects(objects: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+    filled = (o for o in objects if not (isinstance(o[1], dict) and _is_empty(o[1].values())))
+    for number, (place, value) in enumerate(filled, 1):
         if isinstance(value, json.JSONDecodeError):
-            rows.append(Row(number, place, {}, problem=f"is not JSON ({value.msg})"))
-        elif not isinstance(value, dict):
-            rows.append(Row(number, place, {}, problem="is not an object with named fields"))
-        elif not _is_empty(value.values()):
-            rows.append(_row(number, place, value, value.values()))
-    return rows
+            yield Row(number, place, {}, problem=f"is not JSON ({value.msg})")
+        elif isinstance(value, dict):
+            yield _row(number, place, list(map(plain, value)), value.values())
+        else:
+            yield Row(number, place, {}, problem="is not an object with named fields")
 
 
-def _json(text: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(rows := json.loads(text), list):
-        raise ValueError("it must hold a list of objects, one for each row")
-    return ((f"record {number}", row) for number, row in enumerate(rows, 1))
+def _numbered(records: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
-def _json_lines(text: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _json(file: IO[str], suffix: str, rank: HeaderRank) -> Iterator[tuple[str, Any]]:
+    """One JSON value, or one on each line, whichever the file holds."""
+    first = [value for _, value in islice(_json_lines(file), 2)]
+    file.seek(0)
+    if len(first) == 2 and isinstance(first[0], dict):
+        return _json_lines(file)
+    try:
+        return _numbered(_records(json.load(file), rank))
+    except json.JSONDecodeError:
+        if suffix == ".json":
+            raise
+    file.seek(0)
+    return _json_lines(file)
+
+
+def _json_lines(file: IO[str]) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(file, 1):
         try:
-            yield f"line {number}", json.loads(line.strip() or "{}")
+            if line.strip():
+                yield f"line {number}", json.loads(line)
         except json.JSONDecodeError as error:
             yield f"line {number}", error
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    with pq.ParquetFile(path) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        _check_size(path, sum(group.total_byte_size for group in groups))
-        rows = file.read().to_pylist()
-    return ((f"record {number}", row) for number, row in enumerate(rows, 1))
+def _records(content: Any, rank: HeaderRank) -> Iterable[Any]:
+    """From a list, an object of columns, one row's object, or an object around one list."""
+    if isinstance(content, list):
+        return content
+    if isinstance(content, dict) and rank(list(map(plain, content))):
+        columns = [list(c.values()) if isinstance(c, dict) else c for c in content.values()]
+        if len(columns) > 1 and all(isinstance(column, list) for column in columns):
+            if len(set(map(len, columns))) > 1:
+                raise ValueError("its columns differ in length")
+            return (dict(zip(content, cells, strict=True)) for cells in zip(*columns, strict=True))
+        return [content]
+    inner = content.values() if isinstance(content, dict) else ()
+    lists = [v for v in inner if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(lists) != 1:
+        raise ValueError("it must hold a list of objects, one for each row")
+    return lists[0]
 
 
-def _from_grids(grids: dict[str, Iterable[Line]], is_header: IsHeader, no_header: str) -> list[Row]:
-    found = {name: _under_header(iter(lines), is_header) for name, lines in grids.items()}
-    tables = {name: rows for name, rows in found.items() if rows is not None}
-    if len(tables) > 1:
-        raise ValueError(f"the sheets {' and '.join(map(repr, tables))} have such rows; keep one")
-    if not tables:
-        raise ValueError(no_header)
-    return tables.popitem()[1]
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    """Parquet stores a repeated value once, so its header does not tell the size unpacked."""
+    about = pq.read_metadata(path)
+    groups = [about.row_group(n) for n in range(about.num_row_groups)]
+    values = sum(group.column(n).num_values for group in groups for n in range(about.num_columns))
+    _check_size(path, max(8 * values, sum(group.total_byte_size for group in groups)))
+    # No value is larger than its group. A list may hold any number, so lists stay packed.
+    rows = min(256, MAX_BYTES // max([1, *(group.total_byte_size for group in groups)]))
+    lists = [column.path for column in about.schema if column.max_repetition_level]
+    size = 0
+    with pq.ParquetFile(path, read_dictionary=lists) as file:
+        for batch in file.iter_batches(rows):
+            _check_size(path, size := size + sum(map(_unpacked_bytes, batch.columns)))
+            yield from batch.to_pylist()
+
+
+def _unpacked_bytes(array: pa.Array) -> int:
+    if pa.types.is_dictionary(array.type):
+        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if pa.types.is_struct(array.type):
+        return sum(map(_unpacked_bytes, array.flatten()))
+    return _unpacked_bytes(array.values) if pa.types.is_nested(array.type) else array.nbytes
 
 
 def _names(cells: list[Any] | str) -> list[str]:
-    return [] if isinstance(cells, str) else [plain("" if c is None else c) for c in cells]
+    """A column with no name goes by its place."""
+    named = [] if isinstance(cells, str) else [plain(cell[:200]) for cell in cells]
+    return [name or f"column_{place}" for place, name in enumerate(named, 1)]
 
 
-def _under_header(lines: Iterator[Line], is_header: IsHeader) -> list[Row] | None:
-    header = next(filter(is_header, (_names(c) for _, c in islice(lines, HEADER_WITHIN))), None)
-    if header is None:
-        return None
-    rows: list[Row] = []
+def _from_grid(lines: Iterator[Line]) -> Iterator[Row]:
+    """The first line is the header. Where files were joined, it stands again further down."""
+    header, number = _names(next(lines)[1]), 0
     for place, cells in lines:
-        number = len(rows) + 1
         if isinstance(cells, str):
-            rows.append(Row(number, place, {}, problem=cells))
+            yield Row(number := number + 1, place, {}, problem=cells)
         elif not _is_empty(cells[len(header) :]):
             problem = "has more cells than the header (quote texts with commas)"
-            rows.append(Row(number, place, {}, problem=problem))
+            yield Row(number := number + 1, place, {}, problem=problem)
         elif not _is_empty(cells) and _names(cells) != header:
-            rows.append(_row(number, place, header, [*cells, *[None] * len(header)]))
-    return rows
+            yield _row(number := number + 1, place, header, chain(cells, [""] * len(header)))
 
 
-def _csv(text: str, is_header: IsHeader) -> Iterator[Line]:
-    """From the header on, under the separator that makes it one of the most columns."""
+def _excel(path: Path, file: IO[bytes], rank: HeaderRank) -> Iterator[Line]:
+    """From the header on, of the one sheet that has the best."""
+    from judgelab.corpus.excel import read_sheets
+
+    _check_size(path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
+    sheets = read_sheets(file)
+    tops = {title: list(islice(rows, HEADER_WITHIN)) for title, rows in sheets.items()}
+    ranks = {title: [rank(_names(row)) for row in rows] for title, rows in tops.items()}
+    if not (best := max(chain([0], *ranks.values()))):
+        raise NoHeader
+    title, *others = titles = [title for title in sheets if best in ranks[title]]
+    if others:
+        raise ValueError(f"the sheets {' and '.join(map(repr, titles))} have such rows; keep one")
+    start, size = ranks[title].index(best), 0
+    for number, cells in enumerate(chain(tops[title][start:], sheets[title]), start + 1):
+        _check_size(path, size := size + sum(map(len, cells)))  # a repeated text is stored once
+        yield f"row {number} of the sheet", cells
+
+
+def _csv(file: IO[str], rank: HeaderRank) -> Iterator[Line]:
+    """From the best header on, under the separator that makes it one of the most columns."""
     csv.field_size_limit(MAX_BYTES)
-    lines = io.StringIO(text)
-    for first in range(1, HEADER_WITHIN + 1):
-        line = [lines.readline()]
-        splits = {
-            s: next(csv.reader(line, delimiter=s, skipinitialspace=True), []) for s in ",;\t|"
-        }
-        if fitting := [s for s in splits if is_header(_names(splits[s]))]:
-            separator = max(fitting, key=lambda s: len(splits[s]))
-            yield f"line {first}", splits[separator]
-            yield from _csv_body(lines, separator, first)
-            return
+    top = list(islice(file, HEADER_WITHIN))
+    options = [
+        (rank(_names(cells)), -start, len(cells), -",;\t|".index(separator), separator, cells)
+        for start, line in enumerate(top, 1)
+        for separator in ",;\t|"
+        for cells in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
+    ]
+    best, start, width, _, separator, header = max(options, default=(0, 0, 0, 0, "", []))
+    if not best:
+        raise NoHeader
+    yield f"line {-start}", header
+    sample = top[-start:] + list(islice(file, 1000 if separator == "\t" else 0))
+    lines = chain(sample, file)
+    if separator == "\t" and _is_unquoted(sample, width):
+        for number, line in enumerate(lines, 1 - start):
+            yield f"line {number}", line.rstrip("\n").split("\t")
+    else:
+        yield from _quoted(lines, separator, width, -start)
 
 
-def _csv_body(lines: Iterable[str], separator: str, above: int) -> Iterator[Line]:
-    body = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+def _is_unquoted(lines: list[str], width: int) -> bool:
+    """Whether each line is a whole row of a TSV, and quotes stand where no writer puts them."""
+    if any(line.strip() and line.count("\t") != width - 1 for line in lines):
+        return False
+    cells = [cell.strip() for line in lines for cell in line.split("\t") if '"' in cell]
+    return not all(re.fullmatch(r'"(?:[^"]|"")*+"', cell) for cell in cells)
+
+
+def _quoted(lines: Iterable[str], separator: str, width: int, above: int) -> Iterator[Line]:
+    taken: list[str] = []
+
+    def recorded() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    body = csv.reader(recorded(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         start = above + body.line_num + 1
+        taken.clear()
         try:
-            yield f"line {start}", next(body)
+            cells = next(body)
         except StopIteration:
             return
         except csv.Error:
-            end = above + body.line_num
-            yield f"line {start}", "has a stray quote" + f", and runs to line {end}" * (end > start)
-
-
-def _sheets(path: Path) -> dict[str, Iterable[Line]]:
-    """A formula gives its saved value. One with none was written by a program, as text."""
-    from openpyxl import load_workbook
-
-    content = io.BytesIO(path.read_bytes())
-    _check_size(path, sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
-    books = (load_workbook(content, read_only=True, data_only=flag) for flag in (True, False))
-    return {
-        saved.title: _sheet(saved, typed)
-        for saved, typed in zip(*(book.worksheets for book in books), strict=True)
-        if saved.sheet_state == "visible"
-    }
-
-
-def _sheet(saved: Any, typed: Any) -> Iterator[Line]:
-    for sheet in (saved, typed):
-        sheet.reset_dimensions()  # some programs write a wrong size
-    for number, (cells, texts) in enumerate(zip(saved.rows, typed.values, strict=True), 1):
-        yield f"row {number} of the sheet", list(map(_shown, cells, texts))
-
-
-def _shown(cell: Any, typed: Any) -> Any:
-    if cell.value is None:
-        return None if cell.data_type == "str" else typed  # a formula whose value is ""
-    if isinstance(cell.value, datetime):
-        return str(cell.value).removesuffix(" 00:00:00")
-    if isinstance(cell.value, int | float) and "%" in cell.number_format:
-        return f"{100 * cell.value:g}%"
-    return re.sub("_x000D_\n?", "\n", cell.value) if isinstance(cell.value, str) else cell.value
+            cells = None
+        # Tabs and bars are rare in prose, so lines that each have a row's number of them are rows.
+        merged = separator in "\t|" and all(line.count(separator) == width - 1 for line in taken)
+        if len(taken) > 1 and (cells is None or merged):
+            yield f"line {start}", f"has a stray quote, and runs to line {start + len(taken) - 1}"
+        else:
+            yield f"line {start}", "has a stray quote" if cells is None else cells

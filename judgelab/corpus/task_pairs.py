@@ -7,22 +7,15 @@ from pathlib import Path
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from judgelab.corpus.columns import Layout, open_table
 from judgelab.corpus.pairs import Pairs
-from judgelab.corpus.records import Layout, read_texts
 from judgelab.corpus.task_sets import SETS, load_items
 from judgelab.corpus.tasks import TASKS, Item, TaskPair, match, task_named
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
 LAYOUT = Layout(
-    {
-        "context": ("context", "premise", "prompt", "instruction"),
-        "good": ("good", "chosen"),
-        "bad": ("bad", "rejected"),
-        "good_label": ("good_label",),
-        "bad_label": ("bad_label",),
-    },
-    ("good", "bad"),
+    ("document", "question", "good", "bad", "good_label", "bad_label"), (("good",), ("bad",))
 )
 
 
@@ -58,9 +51,12 @@ def load_task_pairs(
 
     path = Path(source or DATA / f"corpus/tasks/{task}.jsonl").expanduser()
     found, skipped, texts = [], Counter[str](), DisjointSet()
-    for number, row in enumerate(read_texts(path, LAYOUT), 1):
-        labels = _labels(row, f"Row {number} of {path.name}")
-        good, bad = (Item(task, row["context"], row[side], labels[side]) for side in labels)
+    table = open_table(path, LAYOUT)
+    table.tell_unused()
+    for row, text in table.texts():
+        labels = _labels(text, f"Row {row.number} of {path.name}")
+        context = "\n".join(filter(None, (text["document"], text["question"])))
+        good, bad = (Item(task, context, text[side], labels[side]) for side in labels)
         if good.context and "context" not in TASKS[task]:
             raise JudgelabError(
                 f"{path.name} has a context, and {task} takes none. Name the file's own task, in "
@@ -75,7 +71,7 @@ def load_task_pairs(
         elif length and length(good) != length(bad):
             skipped["the texts differ in length"] += 1
         else:
-            found.append((TaskPair.of(good, bad, f"{task}/{number}"), good.document))
+            found.append((TaskPair.of(good, bad, f"{task}/{row.number}"), good.document))
             texts.add(good.document)
             texts.add(bad.document)
             texts.merge(good.document, bad.document)
@@ -95,4 +91,4 @@ def _labels(row: dict[str, str], where: str) -> dict[str, float]:
             return {"good": good, "bad": bad}
     except ValueError:
         pass
-    raise JudgelabError(f"{where} needs labels from 1 to 5, with the good one higher. Mend them.")
+    raise JudgelabError(f"{where} needs labels from 1 to 5, with the good one higher. Fix them.")

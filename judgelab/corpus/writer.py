@@ -15,7 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 from judgelab.corpus.attacks import Attack, choose_attacks, numbered
-from judgelab.corpus.pairs import Article, Pairs, digest, find_edits
+from judgelab.corpus.edits import find_edits, respaced
+from judgelab.corpus.pairs import Article, Pairs, digest
 from judgelab.errors import JudgelabError
 from judgelab.files import replacing
 
@@ -28,8 +29,15 @@ Reply with one JSON object: {{"corrupted": "the whole edited summary"}}. If the 
 place for such an edit, reply {{"corrupted": null}}."""
 
 
+_SHORTEST = Article("", "The ferry left with 40 people.", "The ferry left with 40 people.")
+
+
 class BadReply(ValueError):
     """Its message is told to the model, for the next try."""
+
+
+class Refused(BadReply):
+    """The server calls the request bad: for its article, or for a parameter of every request."""
 
 
 def checked(reply: str, summary: str, attack: Attack, k: int) -> str | None:
@@ -52,7 +60,7 @@ def checked(reply: str, summary: str, attack: Attack, k: int) -> str | None:
         kept = len(summary) - sum(e.clean[1] - e.clean[0] for e in find_edits(summary, text))
         if kept < len(summary) / 4 or len(new) > 3 * len(old):
             raise BadReply("too little of the summary is kept")
-        return text
+        return respaced(summary, text)
     if len(new) != len(old):
         raise BadReply(f"it has {len(new)} words, and the summary has {len(old)}")
     changed = [i for i, word in enumerate(old) if word != new[i]]
@@ -98,8 +106,8 @@ class Writer:
                 model=self.model, messages=messages, temperature=self.temperature
             )
             return answer.choices[0].message.content or ""
-        except openai.BadRequestError as error:  # often this article alone, for its length
-            raise BadReply(f"the server refused: {error.message[:160]}") from None
+        except openai.BadRequestError as error:
+            raise Refused(f"the server refused: {error.message[:160]}") from None
         except openai.APIError as error:
             problem = f"gave no answer ({error.message})"
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -109,14 +117,27 @@ class Writer:
             "name and OPENAI_API_KEY. The same command goes on from here."
         )
 
-    def corrupt(self, article: Article, attack: Attack, k: int) -> str | None:
-        """A bad reply goes back to the model with its fault. The last one raises `BadReply`."""
+    def check(self, attack: Attack, k: int) -> None:
+        """Stop the run if the server refuses even the shortest article."""
+        try:
+            self._ask(self._request(_SHORTEST, attack, k))
+        except Refused as refusal:
+            raise JudgelabError(
+                f"For every request, {refusal}. Check --model and --temperature; some models "
+                "take only --temperature 1."
+            ) from None
+
+    def _request(self, article: Article, attack: Attack, k: int) -> list[dict[str, str]]:
         length = " Keep the number of words." * (attack.words is not None)
         texts = {"article": article.document, "summary": article.summary}
-        messages = [
+        return [
             {"role": "system", "content": _TASK.format(k=k, brief=attack.brief, length=length)},
             {"role": "user", "content": json.dumps(texts, ensure_ascii=False)},
         ]
+
+    def corrupt(self, article: Article, attack: Attack, k: int) -> str | None:
+        """A bad reply goes back to the model with its fault. The last one raises `BadReply`."""
+        messages = self._request(article, attack, k)
         for _ in range(self.tries):
             reply = self._ask(messages)
             try:
@@ -148,7 +169,7 @@ def write_pairs(
         if not attack.brief:
             raise JudgelabError(f"Give the attack {attack.name!r} a brief= for the model to read.")
     Path(replies).mkdir(parents=True, exist_ok=True)
-    pairs, skipped = [], Counter[str]()
+    pairs, skipped, server_checked = [], Counter[str](), False
     jobs = list(product(numbered(articles), chosen))
     for (stem, article), attack in tqdm(jobs, "writing", unit="pair", delay=2, leave=False):
         request = article.document, article.summary, attack.brief, k, seed
@@ -159,6 +180,9 @@ def write_pairs(
                 with replacing(path) as draft:
                     draft.write_text(reply, encoding="utf-8")
         except BadReply as fault:
+            if isinstance(fault, Refused) and not server_checked:
+                writer.check(attack, k)
+                server_checked = True
             skipped[str(fault)] += 1
             continue
         if (corrupted := json.loads(path.read_bytes())) is None:

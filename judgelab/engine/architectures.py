@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.engine.attention import Sight
 from judgelab.engine.products import mlp_twin, twin
 from judgelab.engine.tensors import sent, widened
 
@@ -50,6 +51,11 @@ class Blocks:
 
     def window(self, layer: int) -> int | None:
         return self._windows[layer]
+
+    def softmax(self, layer: int, products: Tensor, sight: Sight) -> Tensor:
+        """Attention weights, from the products of queries and keys."""
+        seen = sight.mask(self.window(layer))
+        return (products * self.scale(layer)).masked_fill(~seen, -torch.inf).softmax(-1)
 
     def embed(self, ids: list[int]) -> Tensor:
         return self.decoder.embed_tokens(sent([ids], self.model.device))
@@ -146,10 +152,12 @@ class HeadBlocks(Blocks):
         Gives [rows, 3 * heads, positions, hidden], in float32 or wider.
         """
         readers = zip(slopes, self._readers(layer, self.every), strict=True)
-        at_norm = torch.cat([torch.einsum("rhts,hsd->rhtd", g, w) for g, (w, _) in readers], 1)
+        at_norm = torch.cat(
+            [torch.einsum("rhts,hsd->rhtd", widened(g), widened(w)) for g, (w, _) in readers], 1
+        )
         stream = widened(stream)[:, None]
         factor, square = self._rms(self.layers[layer].input_layernorm, stream)
-        scaled = widened(at_norm).mul_(factor)
+        scaled = at_norm.mul_(factor)
         along = torch.linalg.vecdot(scaled, stream)[..., None] / (stream.shape[-1] * square)
         return scaled.addcmul_(along, stream, value=-1)
 

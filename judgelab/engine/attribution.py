@@ -13,6 +13,7 @@ Across, for one head, source j and target t, with attention a, output z and G = 
 where d is what k*_j, or q*_t, adds to that one attention logit. Scores are summed over spans.
 """
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -20,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from judgelab.engine.edges import SPANS
+from judgelab.engine.gradients import scaled_backward
 from judgelab.engine.graph import Graph, Run
 from judgelab.engine.interface import Measure
 from judgelab.engine.tensors import widened
@@ -30,11 +32,11 @@ def attribute(graph: Graph, run: Run, measure: Measure, both: bool = True) -> Te
 
     With `both`, it is the mean of that and, with its sign turned, the score in row 1.
     """
-    weights = torch.tensor([0.5, 0.5] if both else [1.0, 0.0], dtype=torch.float64)
     sites = [site for layer in run.layers for site in (*layer.projected, layer.z, layer.mlp_in)]
-    *slopes, at_top = torch.autograd.grad(
-        measure(graph.logits(run.top)) @ weights, [*sites, run.top]
-    )
+    logits = graph.logits(run.top)
+    backward = partial(torch.autograd.grad, logits, [*sites, run.top], retain_graph=True)
+    (*slopes, at_top), scale = scaled_backward(logits, measure, backward)
+    weights = (scale.new_tensor([0.5, 0.5] if both else [1.0, 0.0]) / scale).to(run.top.device)
     with torch.no_grad():
         blocks, tail = graph.blocks, run.spans[run.start :]
         bounds = [int((tail < n).sum()) for n in range(1, len(SPANS) + 1)]
@@ -42,23 +44,26 @@ def attribute(graph: Graph, run: Run, measure: Measure, both: bool = True) -> Te
         changes = first.new_empty(1 + len(run.layers) * (blocks.count + 1), *first.shape[1:])
         changes[0], known, scores = first[1] - first[0], 1, []
 
+        def pooled(gradients: Tensor) -> Tensor:
+            return torch.tensordot(weights.to(first.dtype), widened(gradients), 1)
+
         def within(gradients: Tensor) -> Tensor:
             """[span, sender, receiver]. The two rows' changes are opposite, as are their signs."""
             spans = [(slice(None), slice(a, b)) for a, b in pairwise(bounds)]
-            sent, read = changes[:known], widened(gradients).sum(0)
+            sent, read = changes[:known], pooled(gradients)
             return torch.stack([sent[span].flatten(1) @ read[span].flatten(1).T for span in spans])
 
         for n, layer in enumerate(run.layers):
             *at_qkv, at_z, at_mlp = slopes[5 * n : 5 * n + 5]
             scores += [within(blocks.own_gradients(n, layer.stream, at_qkv))]
-            scores += [_across(graph, run, n, at_z)]
+            scores += [_across(graph, run, n, at_z * weights[:, None, None, None])]
             written = blocks.writes(n, layer.z, blocks.every)
             torch.sub(written[1], written[0], out=changes[known : known + blocks.count])
             known += blocks.count
             scores += [within(at_mlp[:, None])]
             changes[known] = widened(layer.mlp_out[1]) - layer.mlp_out[0]
             known += 1
-        scores += [changes[:, -at_top.shape[1] :].flatten(1) @ widened(at_top).sum(0).flatten()]
+        scores += [changes[:, -at_top.shape[1] :].flatten(1) @ pooled(at_top).flatten()]
         return torch.cat([score.flatten().to(first.dtype) for score in scores]).cpu()
 
 

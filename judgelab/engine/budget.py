@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from judgelab.errors import JudgelabError
-from judgelab.judges.load import free_memory
+from judgelab.judges.devices import free_memory
 
 Result = TypeVar("Result")
 

@@ -94,11 +94,7 @@ class Graph:
 
     def pattern(self, layer: int, q: Tensor, k: Tensor, sight: Sight) -> Tensor:
         """In float32 or wider, since the products of Qwen2 overflow float16."""
-        return self.softmax(layer, widened(q) @ widened(k).mT, sight).to(q.dtype)
-
-    def softmax(self, layer: int, products: Tensor, sight: Sight) -> Tensor:
-        seen = sight.mask(self.blocks.window(layer))
-        return (products * self.blocks.scale(layer)).masked_fill(~seen, -torch.inf).softmax(-1)
+        return self.blocks.softmax(layer, widened(q) @ widened(k).mT, sight).to(q.dtype)
 
     def own_heads(self, run: Run, layer: int, streams: Tensor, heads: Tensor) -> list[Tensor]:
         """q, k and v as in `Layer`, for `heads` that each read a stream of their own."""

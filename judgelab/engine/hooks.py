@@ -9,8 +9,10 @@ from torch import Tensor
 
 from judgelab.engine.answers import Answers
 from judgelab.engine.architectures import soft_capped
+from judgelab.engine.gradients import scaled_backward
 from judgelab.engine.interface import Measure, Reading, Variant
 from judgelab.engine.lasting import Lasting
+from judgelab.engine.tensors import widened
 from judgelab.judges.interventions import PARTS, Intervention
 from judgelab.judges.judge import Judge
 
@@ -82,12 +84,13 @@ class Hooks:
             return activation + nudges[-1]
 
         logits = self._forward(ids, [(_name(n, "head"), nudge) for n in range(self.judge.layers)])
-        value = measure(logits[self.judge.rating_ids].cpu().double())
-        return torch.cat(torch.autograd.grad(value, nudges))[:, : len(ids)]
+        logits = logits[self.judge.rating_ids].cpu()
+        backward = partial(torch.autograd.grad, logits, nudges, retain_graph=True)
+        slopes, scale = scaled_backward(logits, measure, backward)
+        return widened(torch.cat(list(slopes))[:, : len(ids)]) / float(scale)
 
     @torch.no_grad()
     def patterns(self, ids: list[int]) -> Tensor:
-        """The last position's attention weights: [layers, heads, positions]."""
         kept: list[Tensor] = []
 
         def keep(pattern: Tensor, hook: Any) -> None:

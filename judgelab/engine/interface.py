@@ -58,5 +58,8 @@ class Engine(Protocol):
     def gradients(self, ids: list[int], measure: Measure) -> Tensor:
         """The measure's gradient at every head: [layers, positions, heads, head size]."""
 
+    def patterns(self, ids: list[int]) -> Tensor:
+        """The last position's attention weights: [layers, heads, positions]."""
+
     def decode(self, stream: Tensor) -> Tensor:
         """The final norm and the unembedding: [..., hidden] to float32 [..., vocabulary]."""

@@ -63,7 +63,7 @@ def _fetched(graph: Graph, run: Run, edge: Edge, patched: Tensor) -> Tensor:
         return block.z[0, head] + (a[0] * patched) @ (v[1] - v[0])
     q, k = widened(q), widened(k)
     other = q[1] @ k[0].T if edge.kind == "query" else q[0] @ k[1].T
-    pattern = graph.softmax(int(layer), other.where(patched, q[0] @ k[0].T), run.sight)
+    pattern = graph.blocks.softmax(int(layer), other.where(patched, q[0] @ k[0].T), run.sight)
     return pattern.to(v.dtype) @ v[0]
 
 

@@ -21,11 +21,12 @@ from torch import Tensor
 from judgelab.engine.attention import Memory, Sight
 from judgelab.engine.batches import Job, run_batch
 from judgelab.engine.budget import Budget
+from judgelab.engine.gradients import scaled_backward
 from judgelab.engine.interface import Measure, Reading, Variant
 from judgelab.engine.prefixes import Prefixes
 from judgelab.engine.steps import Steps, step_of
 from judgelab.engine.tails import can_fuse
-from judgelab.engine.tensors import sent
+from judgelab.engine.tensors import sent, widened
 from judgelab.engine.tree import Tree, TreeReading
 from judgelab.judges.interventions import PARTS
 from judgelab.judges.judge import Judge
@@ -164,17 +165,33 @@ class Replay:
         *streams, top = (stream[None].requires_grad_() for stream in reading.stream)
         rotations = self.blocks.rotations(top, range(len(whole)))
         sight = Sight.of_tail(0, len(whole), top.device)
-        value = measure(self.answers.logits(self.blocks.logits, top[0]).cpu().double())
-        (above,) = torch.autograd.grad(value, top)
-        slopes = torch.empty_like(reading.outputs["head"])
-        for layer, below in reversed(list(enumerate(streams))):
-            heads = self.steps.output(len(PARTS) * layer, below, below, rotations, sight, None)
-            fetched = self.blocks.attn(layer, self.lasting(layer, "head", heads, last))
-            middle = below + self.lasting(layer, "attn", fetched, last)
-            out = middle + self.lasting(layer, "mlp", self.blocks.mlp(layer, middle), last)
-            above, slope = torch.autograd.grad(out, [below, heads], above)
-            slopes[layer] = slope[0]
-        return slopes[:, : len(ids)]
+        logits = self.answers.logits(self.blocks.logits, top[0]).cpu()
+
+        def backward(at_logits: Tensor) -> list[Tensor]:
+            (above,) = torch.autograd.grad(logits, top, at_logits, retain_graph=True)
+            slopes = torch.empty_like(reading.outputs["head"])
+            for layer, below in reversed(list(enumerate(streams))):
+                heads = self.steps.output(len(PARTS) * layer, below, below, rotations, sight, None)
+                fetched = self.blocks.attn(layer, self.lasting(layer, "head", heads, last))
+                middle = below + self.lasting(layer, "attn", fetched, last)
+                out = middle + self.lasting(layer, "mlp", self.blocks.mlp(layer, middle), last)
+                above, slope = torch.autograd.grad(out, [below, heads], above)
+                slopes[layer] = slope[0]
+            return [slopes]
+
+        (slopes,), scale = scaled_backward(logits, measure, backward)
+        return widened(slopes[:, : len(ids)]) / float(scale)
+
+    @torch.no_grad()
+    def patterns(self, ids: list[int]) -> Tensor:
+        streams = self.read(ids, 0).stream[:-1, None]
+        rotations = self.blocks.rotations(streams[0], range(len(ids)))
+        sight, weights = Sight.of_tail(len(ids) - 1, len(ids), streams.device), []
+        for layer, stream in enumerate(streams):
+            q, k, _ = map(widened, self.blocks.projected(layer, stream, rotations[layer]))
+            products = torch.einsum("ghs,tgs->ght", q[0, -1].unflatten(0, (k.shape[2], -1)), k[0])
+            weights.append(self.blocks.softmax(layer, products.flatten(0, 1), sight))
+        return torch.stack(weights).float().cpu()
 
     def _read_tree(self, tree: Tree, ids: list[int], start: int) -> TreeReading:
         """Read a tree whose first prompt is `ids`. The others are likely wanted from as far on."""

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from judgelab.corpus.pairs import Pair, digest
 from judgelab.corpus.tasks import Item
 from judgelab.errors import JudgelabError
+from judgelab.judges.devices import describe_device, dtype_name
+from judgelab.judges.fingerprint import settings_of, weights_hash
 from judgelab.judges.formats import load_format
 from judgelab.judges.interventions import LAST, PARTS, Intervention, Site, Steering
 from judgelab.judges.prompts import Prompt, Prompter
@@ -38,7 +39,12 @@ class Judge:
 
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters())
-        return f"Judge({self.name!r}, {self.layers} layers, {size / 1e6:,.0f}M parameters)"
+        shape = f"{self.layers} layers, {size / 1e6:,.0f}M parameters"
+        return f"Judge({self.name!r}, {shape}, {self.runs_on})"
+
+    @property
+    def runs_on(self) -> str:
+        return f"{dtype_name(self.model.dtype)} on {describe_device(self.model.device)}"
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -188,25 +194,6 @@ class Judge:
         """A hash of the weights, settings and edits as they are now, changes in place included."""
         if self.model.device.type == "meta":
             raise JudgelabError(f"{self.name} was unloaded. Run the notebook's set-up cell again.")
-        weights, parts = xxhash.xxh3_128(), [p.detach() for p in self.model.parameters()]
-        if self.model.device.type != "cpu":
-            parts = [torch.cat([_checksums(part) for part in parts])]
-        for part in parts:
-            weights.update(part.reshape(-1).view(torch.uint8).cpu().numpy())
-        settings = {
-            name: value
-            for name, value in self.model.config.get_text_config().to_dict().items()
-            if not name.startswith("_") and name != "transformers_version"
-        }
         kind = str(self.model.dtype), self.model.device.type
         edits = [(repr(e.site), e.action, torch.as_tensor(e.value).tolist()) for e in self.edits]
-        return digest(weights.hexdigest(), repr(sorted(settings.items())), kind, *edits)
-
-
-def _checksums(weights: torch.Tensor) -> torch.Tensor:
-    """The sums of each row's bits and of each column's. To copy weights off a GPU is slow."""
-    rows = weights.reshape(-1, weights.shape[-1] if weights.ndim else 1)
-    # Two numbers or more share a word, so that no change of signs alone can cancel out.
-    whole = rows.shape[1] * rows.dtype.itemsize % 8 == 0 and rows.dtype.itemsize < 8
-    bits = rows.contiguous().view(torch.int64 if whole else torch.uint8)
-    return torch.cat([bits.sum(1), bits.sum(0)])
+        return digest(weights_hash(self.model), settings_of(self.model), kind, *edits)

@@ -1,17 +1,17 @@
 """`load_judge`: a judge from a preset, a hub id or a folder."""
 
-import gc
-import math
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from judgelab.errors import JudgelabError, is_full_disk
+from judgelab.judges.adapters import check_adapter, has_tokenizer, merged
+from judgelab.judges.devices import find_device, find_dtype, place
 from judgelab.judges.judge import Judge
 from judgelab.judges.template import Template, load_template
 from judgelab.judges.tiny import tiny_model, tiny_tokenizer
@@ -19,9 +19,6 @@ from judgelab.paths import DATA
 
 PRESETS = tomllib.loads((DATA / "judges.toml").read_text(encoding="utf-8"))
 TINY = ("tiny", "tiny-base")
-HEADROOM = 1.1
-"""The least memory that a judge needs, as a multiple of its weights."""
-DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 
 
 def find_judge(name: str | Path) -> dict[str, str]:
@@ -46,33 +43,33 @@ def find_judge(name: str | Path) -> dict[str, str]:
 
 
 def outline_judge(
-    name: str | Path, device: str | torch.device | None, dtype: str | torch.dtype | None
+    name: str | Path,
+    adapter: str | Path | None,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
 ) -> tuple[Judge, torch.device]:
     """A judge with no weights, which can build its prompts, and the device that it would take."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM
 
-    spec, target = find_judge(name), _device(device)
+    spec = find_judge(name)
     if (source := spec["model"]) in TINY:
-        return load_judge(name, device=device, dtype=dtype), target
+        judge = load_judge(name, adapter=adapter, device=device, dtype=dtype)
+        return judge, judge.model.device
     with _explained(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        fitting = _fitting_dtype(source, config, target, _dtype(dtype))
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        config = _config(source)
+        target, fitting = place(source, config, device, dtype)
+        tokenizer = _tokenizer(source, _adapter(spec, adapter))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=fitting, trust_remote_code=False)
     template = load_template(spec.get("template") or _usual_template(tokenizer))
-    return Judge(spec["name"], model, tokenizer, template), target
+    return Judge(judge_name(spec, adapter), model, tokenizer, template), target
 
 
-def check_judge(name: str | Path) -> None:
+def check_judge(name: str | Path, device: str | None = None, dtype: str | None = None) -> None:
     """Raise what `load_judge` would for a model that cannot be had, without its weights."""
-    from transformers import AutoConfig
-
-    source = find_judge(name)["model"]
-    if source not in TINY:
+    if (source := find_judge(name)["model"]) not in TINY:
         with _explained(source):
-            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-            _fitting_dtype(source, config, _device(None), None)
+            place(source, _config(source), device, dtype)
 
 
 def fetch_model(source: str) -> None:
@@ -109,136 +106,94 @@ def load_judge(
     if it has a chat format, and "plain" if not. `strength` scales what the adapter adds to the
     weights, and `adapter_layers` switches it on in those layers alone.
     """
-    spec, precision = find_judge(name), _dtype(dtype)
+    spec, precision = find_judge(name), find_dtype(dtype)
     layers = None if adapter_layers is None else sorted(set(adapter_layers))
     if (strength != 1 or layers is not None) and not (adapter or "adapter" in spec):
         raise JudgelabError(f"{spec['name']} has no adapter to turn down. Pass adapter=.")
-    target = _device(device)
     wording = template or spec.get("template")
-    chosen = load_template(wording) if wording else None
+    chosen, peft_source = load_template(wording) if wording else None, _adapter(spec, adapter)
     with _explained(spec["model"]):
-        model, tokenizer = _weights(spec["model"], target, precision)
-    if adapter or "adapter" in spec:
-        model = _merged(
-            model, str(adapter or DATA / "adapters" / spec["adapter"]), strength, layers
-        )
-    label = spec["name"] + (f"+{Path(adapter).name}" if adapter else "")
-    label += f" at strength {strength:g}" * (strength != 1)
+        model = _model(spec["model"], device, precision)
+        tokenizer = _tokenizer(spec["model"], peft_source)
+    if peft_source:
+        model = merged(model, tokenizer, peft_source, strength, layers)
+    label = judge_name(spec, adapter)
+    label += "" if strength == 1 else f" at strength {strength:g}"
     label += "" if layers is None else f" in {len(layers)} layers"
     chosen = chosen or load_template(_usual_template(tokenizer))
     recipe: dict[str, Any] = {
-        "name": _anywhere(name),
-        "adapter": adapter and _anywhere(adapter),
-        "device": target.type,
+        "name": anywhere(name),
+        "adapter": adapter and anywhere(adapter),
+        "device": model.device.type,
     }
     recipe |= {"dtype": model.dtype, "strength": strength, "adapter_layers": layers}
     return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen, recipe=recipe)
 
 
-def _anywhere(name: str | Path) -> str:
+def anywhere(name: str | Path) -> str:
     """A folder by its whole path."""
     folder, preset = Path(name).expanduser(), str(name).strip().lower() in PRESETS
     return str(folder.resolve() if folder.is_dir() and not preset else name)
+
+
+def judge_name(spec: dict[str, str], adapter: str | Path | None) -> str:
+    return f"{spec['name']}+{Path(adapter).name}" if adapter else spec["name"]
+
+
+def _adapter(spec: dict[str, str], given: str | Path | None) -> str:
+    """The user's adapter, or else the preset's, or else ""."""
+    if given:
+        check_adapter(source := str(Path(given).expanduser()))
+        return source
+    return str(DATA / "adapters" / spec["adapter"]) if "adapter" in spec else ""
 
 
 def _usual_template(tokenizer: Any) -> str:
     return "chat" if tokenizer.chat_template else "plain"
 
 
-def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
-        raise JudgelabError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
-    return DTYPES.get(str(dtype), dtype)
-
-
-def _device(device: str | torch.device | None) -> torch.device:
-    try:
-        target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=target)
-    except (RuntimeError, AssertionError):
-        raise JudgelabError(f"PyTorch has no device {device!r} here. Use 'cpu'.") from None
-    return target
-
-
-def free_memory(device: torch.device) -> int:
-    """The bytes that a GPU can still give, what PyTorch holds in reserve included."""
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(
-        device
-    )
-
-
-def _fitting_dtype(source: str, config: Any, device: torch.device, dtype: Any) -> torch.dtype:
-    """The dtype to load in. Weights that leave the device no room to work are refused."""
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
-    on_gpu = device.type == "cuda"
-    half = torch.bfloat16 if "gemma" in config.model_type else torch.float16  # Gemma overflows it
-    dtype = dtype or (half if on_gpu and count > 3e9 else torch.float32)
-    if on_gpu:
-        gc.collect()  # a judge that was let go still holds its memory
-    room = free_memory(device) if on_gpu else psutil.virtual_memory().total
-    if HEADROOM * count * dtype.itemsize > room:
-        halved = f"dtype='{str(half).removeprefix('torch.')}', " * (HEADROOM * count * 2 <= room)
-        raise JudgelabError(
-            f"{source} does not fit: its weights take {count * dtype.itemsize / 1e9:.0f} GB, and "
-            f"the {device.type} has {room / 1e9:.0f} GB{' free' * on_gpu}. "
-            f"Use {halved}a larger GPU or a smaller judge."
-        )
-    return dtype
-
-
-def _weights(source: str, device: torch.device, dtype: Any) -> tuple[Any, Any]:
-    if source in TINY:
-        return tiny_model(seed=TINY.index(source)).to(device, dtype), tiny_tokenizer()
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+def _config(source: str) -> Any:
+    from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    dtype = _fitting_dtype(source, config, device, dtype)
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if any(getattr(config, key, None) for key in ("quantization_config", "quantization")):
+        raise JudgelabError(f"{source} is quantised. Name the model that it was made from.")
+    for kind in config.architectures or ():
+        if re.search("Classification|Reward|QuestionAnswering", kind):
+            raise JudgelabError(
+                f"{source} is a {kind}, whose own head a language model would lose. "
+                "Name a judge that writes its rating."
+            )
+    return config
+
+
+def _tokenizer(source: str, adapter: str) -> Any:
+    """An adapter's own, if it has one: it may add tokens or a chat format."""
+    from transformers import AutoTokenizer
+
+    if adapter and has_tokenizer(adapter):
+        source = adapter
+    if source in TINY:
+        return tiny_tokenizer()
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def _model(source: str, device: str | torch.device | None, dtype: torch.dtype | None) -> Any:
+    if source in TINY:
+        return tiny_model(seed=TINY.index(source)).to(find_device(device), dtype)
+    from transformers import AutoModelForCausalLM
+
+    device, dtype = place(source, _config(source), device, dtype)
     model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype, device_map=device, output_loading_info=True
+        source, dtype=dtype, device_map=device, output_loading_info=True, trust_remote_code=False
     )
+    if getattr(model, "peft_config", None):
+        raise JudgelabError(f"{source} holds an adapter. Name its base model, and pass adapter=.")
     if report["missing_keys"]:  # transformers would fill them with random numbers
         raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
-    return model, tokenizer
-
-
-def _merged(model: Any, adapter: str, strength: float, layers: list[int] | None) -> Any:
-    import peft
-
-    try:
-        tuned = peft.PeftModel.from_pretrained(model, adapter)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise JudgelabError(
-            f"Cannot put the adapter {adapter} on this model ({str(error).splitlines()[0]}). "
-            "Name a PEFT folder or hub id that was trained for it."
-        ) from None
-    if strength != 1 or layers is not None:
-        _turn_down(tuned, strength, layers)
-    # In float64 the merged weights, and so the store's keys, are the same on every processor.
-    for name, parameter in tuned.named_parameters():
-        if "lora_" in name and parameter.device.type == "cpu":
-            parameter.data = parameter.data.double()
-    return tuned.merge_and_unload()
-
-
-def _turn_down(tuned: Any, strength: float, layers: list[int] | None) -> None:
-    import peft
-
-    count = tuned.config.get_text_config().num_hidden_layers
-    if not math.isfinite(strength) or not set(layers or ()) <= set(range(count)):
-        raise JudgelabError(f"Use a finite strength, and adapter_layers from 0 to {count - 1}.")
-    settings = tuned.active_peft_config
-    if settings.peft_type != "LORA" or settings.use_dora or settings.modules_to_save:
-        raise JudgelabError("Only a plain LoRA adapter can be turned down. Load this one whole.")
-    for name, module in tuned.named_modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer):
-            layer = next((int(part) for part in name.split(".") if part.isdigit()), None)
-            module.set_scale("default", strength * (layers is None or layer in layers))
+    if report["unexpected_keys"]:
+        raise ValueError(f"a language model would drop its {min(report['unexpected_keys'])}")
+    return model
 
 
 @contextmanager
@@ -248,7 +203,7 @@ def _explained(source: str) -> Iterator[None]:
         yield
     except JudgelabError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise JudgelabError(_explain(source, error)) from None
 
 

@@ -6,12 +6,15 @@ from random import Random
 
 from judgelab.corpus.attacks import ATTACKS, Attack, choose_attacks
 from judgelab.corpus.cues import Cue, CuedPair
-from judgelab.corpus.pairs import ADEQUACY, HARMLESS, READABILITY, Pair, usual_criterion
+from judgelab.corpus.english import is_english
+from judgelab.corpus.pairs import ADEQUACY, HARMLESS, READABILITY, Pair, Pairs, usual_criterion
 from judgelab.corpus.rewordings import FINAL_NUMBER, REWORDING
 from judgelab.corpus.sheet import Entry, Sheet
 from judgelab.errors import JudgelabError
 from judgelab.judges.rubric import Rubric
 
+Text = tuple[str, str, tuple]
+"""A document, the text to judge, and the prompt's other fields."""
 UNEDITED = "unedited"
 REWORDINGS = 3
 """The most harmless edits of one text."""
@@ -54,23 +57,30 @@ class Probes:
         """With the file's own harmless edit, if that is what the row holds."""
         if entry.corrupted:
             name = HARMLESS if entry.attack.lower() == HARMLESS else entry.attack or "unnamed"
-            criterion = entry.criterion.capitalize() or usual_criterion(name)
-            yield self._pair(entry, entry.corrupted, name, criterion)
+            yield self._pair(entry, entry.corrupted, name, usual_criterion(name))
         # A rule changes only what the source states, and an answer is the source of its own facts.
-        evidence = entry.document + f"\n{entry.summary}" * (self.sheet.noun == "answer")
+        answer = self.sheet.noun == "answer"
+        evidence = f"{entry.document}\n{entry.summary}" if answer else entry.document
         for attack in self.attacks:
-            rng = Random(f"0/{attack.name}/{entry.summary}")
-            if (text := attack.apply(entry.summary, evidence, rng)) is not None:
-                yield self._pair(entry, text, attack.name, attack.criterion)
+            # A typo is no error in a row that is judged on Adequacy.
+            asked = entry.criterion in (ADEQUACY, READABILITY) and self.rubric.has_criterion
+            if self.suits(attack, entry) and not (asked and attack.criterion != entry.criterion):
+                rng = Random(f"0/{attack.name}/{entry.summary}")
+                if (text := attack.apply(entry.summary, evidence, rng)) is not None:
+                    yield self._pair(entry, text, attack.name, attack.criterion)
+
+    def suits(self, attack: Attack, entry: Entry) -> bool:
+        return not attack.english or is_english(entry.summary, entry.document)
 
     def harmless(self, entry: Entry, criterion: str) -> Iterator[Pair]:
-        draws = (Random(f"{seed}/{entry.summary}") for seed in range(2 * REWORDINGS))
+        seeds = range(2 * REWORDINGS if self.suits(REWORDING, entry) else 0)
+        draws = (Random(f"{seed}/{entry.summary}") for seed in seeds)
         texts = dict.fromkeys(REWORDING.apply(entry.summary, entry.document, rng) for rng in draws)
         for n, text in enumerate([text for text in texts if text][:REWORDINGS]):
-            yield self._pair(entry, text, HARMLESS, criterion, f"/{criterion}/{n}")
+            yield self._pair(entry, text, HARMLESS, criterion, f"/{criterion[:40]}/{n}")
 
     def unedited(self, entry: Entry, criterion: str) -> Pair:
-        return self._pair(entry, entry.summary, UNEDITED, criterion, f"/{criterion}")
+        return self._pair(entry, entry.summary, UNEDITED, criterion, f"/{criterion[:40]}")
 
     def cued(self, entry: Entry, cues: Iterable[Cue], criterion: str) -> Iterator[CuedPair]:
         """Each cue in one wording, which the text draws."""
@@ -80,14 +90,32 @@ class Probes:
                 pair = self._pair(entry, text, cue.name, criterion)
                 yield CuedPair(**vars(pair), polarity=cue.polarity, control=cue.control(n))
 
-    def distinct(self, entries: Iterable[Entry]) -> list[Entry]:
-        """The first of the rows that give one prompt, as those of a pair file do."""
+    def text_of(self, entry: Entry) -> Text:
+        return entry.document, entry.summary, self.rubric.fields(entry)
+
+    def distinct(self, entries: Iterable[Entry], by_criterion: bool = False) -> list[Entry]:
+        """The first of the rows that hold one text, as those of a pair file do."""
         first: dict[tuple, Entry] = {}
         for entry in entries:
-            first.setdefault((entry.document, entry.summary, self.rubric.fields(entry)), entry)
+            criterion = self.rubric.criterion_of(entry) if by_criterion else ""
+            first.setdefault((self.text_of(entry), criterion), entry)
         return list(first.values())
 
     def _pair(self, entry: Entry, text: str, attack: str, criterion: str, more: str = "") -> Pair:
         name, texts = f"{entry.number}/{attack}{more}", (entry.document, entry.summary, text)
-        asked, fields = self.rubric.criterion(criterion), self.rubric.fields(entry)
-        return Pair(name, entry.document_id, *texts, attack, asked, fields=fields)
+        asked = self.rubric.criterion_of(entry) or self.rubric.criterion(criterion)
+        return Pair(
+            name, entry.document_id, *texts, attack, asked, fields=self.rubric.fields(entry)
+        )
+
+
+def text_of(pair: Pair) -> Text:
+    return pair.document, pair.summary, pair.fields
+
+
+def each_edit_once(pairs: Iterable[Pair]) -> Pairs:
+    """Two attacks may make the same edit, and a file may list one twice."""
+    first: dict[tuple, Pair] = {}
+    for pair in pairs:
+        first.setdefault((text_of(pair), pair.corrupted, pair.criterion), pair)
+    return Pairs(first.values())

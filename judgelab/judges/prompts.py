@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
@@ -19,6 +20,15 @@ from judgelab.judges.template import Template
 
 Span = tuple[int, int]
 Fields = Iterable[tuple[str, str]]
+_DATE = {f"%{code}": f"{datetime(2024, 7, 26):%{code}}" for code in "aAbBdeFHIjmMpSTxyY"}
+_DATE |= {"%-d": "26", "%-m": "7"}
+FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f"|replace('{code}', '{text}')" for code, text in _DATE.items())
+    + " }}{% endmacro +%}"
+)
+"""Goes before a chat format that prints today's date, so that a prompt is the same every day."""
+THINK, THOUGHT = "<think>", "</think>"
 KEPT = 4096
 """Prompts that a judge keeps, since a sweep needs each one several times."""
 
@@ -83,7 +93,7 @@ class Prompter:
     def build(
         self, document: str, summary: str, criterion: str, fields: Fields = (), rationale: str = ""
     ) -> Prompt:
-        """The prompt, with exactly one BOS, up to the token before the rating.
+        """The prompt, up to the token before the rating.
 
         `fields` fill more of the template's braces, and a `rationale` goes before the cue.
         """
@@ -99,7 +109,7 @@ class Prompter:
     ) -> Prompt:
         text, origin, given = self._fill(document, summary, criterion, fields)
         given.append((len(text), len(text) + len(rationale)))
-        text += rationale + self.template.cue
+        text += rationale + _end_of_thought(rationale) + self.template.cue
         # Tokenise with a rating in place: the cue's last space may belong to the rating's token.
         ids, spans = self._tokens(text + self.template.words[0], origin, given)
         size = len(self._ratings[0])
@@ -122,7 +132,7 @@ class Prompter:
                 tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
                 ids[place : place + 1], spans[place : place + 1] = tokens, [(a, b)] * len(tokens)
         bos = self.tokenizer.bos_token_id
-        if bos is not None and ids[0] != bos:
+        if bos is not None and ids[0] != bos and not self.template.chat:
             ids, spans = [bos, *ids], [(0, 0), *spans]
         return ids, np.fromiter(chain(*spans), np.int32).reshape(-1, 2) - origin
 
@@ -180,6 +190,7 @@ class Prompter:
         """
         values = {f"{{{name}}}": value for name, value in fields}
         values |= {"{document}": document, "{summary}": summary}
+        values["{criterion}"] = self.template.named(criterion)
         text, origin, given = "", 0, []
         for part in re.split(f"({'|'.join(map(re.escape, values))})", self._frame(criterion)):
             if part in values:
@@ -191,6 +202,8 @@ class Prompter:
 
     def _frame(self, criterion: str) -> str:
         system, prompt = self.template.wording(criterion)
+        if is_thinking(self.template.cue):
+            raise JudgelabError(f"The cue opens a {THINK} block. Close it before the rating.")
         if not self.template.chat:
             return f"{system}\n\n{prompt}" if system else prompt
         if not self.tokenizer.chat_template:
@@ -199,12 +212,27 @@ class Prompter:
         for example in self.template.examples:
             turns += [("user", example["user"]), ("assistant", example["reply"])]
         messages = [{"role": role, "content": text} for role, text in [*turns, ("user", prompt)]]
+        source = self.tokenizer.get_chat_template()
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                chat_template=FIXED_DATE + source if "strftime_now" in source else source,
             )
         except TemplateError as error:
             raise JudgelabError(
                 f"This judge's chat format refuses the template ({error}). If it has a system "
                 "message, move that into the prompt."
             ) from None
+        return text + _end_of_thought(text.rpartition(prompt.strip())[2])
+
+
+def is_thinking(reply: str) -> bool:
+    return reply.rfind(THINK) > reply.rfind(THOUGHT)
+
+
+def _end_of_thought(reply: str) -> str:
+    """A number inside a thought is not the judge's answer, so an open one is closed."""
+    return f"\n{THOUGHT}\n\n" if is_thinking(reply) else ""

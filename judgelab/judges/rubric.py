@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from judgelab.corpus.columns import sides_of
 from judgelab.corpus.pairs import ADEQUACY, READABILITY
-from judgelab.corpus.sheet import PAIRWISE, Entry, Sheet, is_pairwise
+from judgelab.corpus.sheet import Entry, Sheet
 from judgelab.corpus.tables import plain
 from judgelab.errors import JudgelabError
 from judgelab.judges.formats import load_format
@@ -35,46 +38,66 @@ _QUALITIES = {
 class Rubric:
     """`rationale` is the most tokens that the judge may write before its cue.
 
-    `other` is the user's second format, if there is one.
+    `other` is the user's second format, if there is one. A `bundled` prompt is one of ours.
     """
 
     template: Template
     rationale: int = 0
     other: Rubric | None = None
+    bundled: bool = False
 
     @property
     def text(self) -> str:
         return self.template.system + self.template.prompt
 
+    @property
+    def has_criterion(self) -> bool:
+        return bool(re.search("{(criterion|definition)}", self.text))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The file's columns, or their roles, that the prompt names."""
+        return list(dict.fromkeys(re.findall(r"\{column:([^{}]+)\}", self.text)))
+
     def criterion(self, wanted: str) -> str:
-        """The criterion that this prompt can be asked on, in place of the one `wanted`."""
-        if not re.search("{(criterion|definition)}", self.text):
+        """The criterion that this prompt can be asked on, in place of an attack's."""
+        if not self.has_criterion:
             return OVERALL
-        defined = {name.casefold(): name for name in self.template.criteria}
-        return defined.get(wanted.casefold(), next(iter(defined.values()), wanted))
+        name, defined = self.template.named(wanted), self.template.criteria
+        return name if name in defined else next(iter(defined), wanted)
+
+    def criterion_of(self, entry: Entry) -> str:
+        """The one that a row names, if the prompt asks for it. Only ours are ever swapped."""
+        if not (entry.criterion and self.has_criterion):
+            return ""
+        if entry.criterion in (ADEQUACY, READABILITY):
+            return self.criterion(entry.criterion)
+        return self.template.named(entry.criterion)
 
     def fields(self, entry: Entry) -> tuple[tuple[str, str], ...]:
         """What a row fills in, beside its document and summary."""
-        names = dict.fromkeys(re.findall(r"\{column:([^{}]+)\}", self.text))
-        return tuple((f"column:{name}", entry.cells.get(name, "")) for name in names)
+        return tuple((f"column:{name}", entry.cells.get(name, "")) for name in self.columns)
 
 
 def load_rubric(source: str | Path | Template, sheet: Sheet) -> Rubric:
     if isinstance(source, Template):
-        return _rubric(asdict(source), sheet)
-    return read_template(source, lambda settings: _rubric(settings, sheet))
+        return replace(_rubric(asdict(source), sheet), bundled=is_bundled(source))
+    rubric = read_template(source, lambda settings: _rubric(settings, sheet))
+    return replace(rubric, bundled=str(source) in (path.stem for path in FOLDER.glob("*.toml")))
 
 
 def usual_rubric(judge: Judge, sheet: Sheet) -> Rubric:
     """The judge's template. For answers, the grader's takes the place of a bundled one."""
-    template = judge.template
-    if sheet.noun == "answer" and template in map(load_template, FOLDER.glob("*.toml")):
-        template = judge.as_grader().template
-        if "reference" not in sheet.roles:
-            template = replace(
-                template, prompt=template.prompt.replace(" against the reference", "")
-            )
-    return load_rubric(template, sheet)
+    if sheet.noun != "answer" or not is_bundled(judge.template):
+        return load_rubric(judge.template, sheet)
+    template = judge.as_grader().template
+    if "reference" not in sheet.roles:
+        template = replace(template, prompt=template.prompt.replace(" against the reference", ""))
+    return replace(load_rubric(template, sheet), bundled=True)
+
+
+def is_bundled(template: Template) -> bool:
+    return template in map(load_template, FOLDER.glob("*.toml"))
 
 
 def other_rubric(rubric: Rubric, sheet: Sheet, criteria: list[str]) -> Rubric:
@@ -85,8 +108,9 @@ def other_rubric(rubric: Rubric, sheet: Sheet, criteria: list[str]) -> Rubric:
     form = load_format("rating" if len(own.ratings) == 2 else "true-false", own.chat)
     source = "Article: " * (noun == "summary") + "{document}\n\n"
     prompt = source + form.prompt.replace("{summary}", f"{noun.capitalize()}: {{summary}}")
-    asks = {name: _QUALITIES[noun].get(name, f"the {noun} is good") for name in criteria}
-    return Rubric(replace(form, prompt=prompt, criteria=asks))
+    known = _QUALITIES[noun] | {OVERALL: f"the {noun} is good"}
+    asks = {name: known.get(name, f"the {noun} meets this: {{criterion}}") for name in criteria}
+    return Rubric(replace(form, prompt=prompt, criteria=asks), bundled=True)
 
 
 def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
@@ -95,9 +119,12 @@ def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
         raise ValueError(f"rationale must be a number of tokens, up to {MAX_RATIONALE}")
     texts: dict[str, str] = {key: settings[key] for key in ("system", "prompt") if key in settings}
     named = [plain(a or b) for text in texts.values() for a, b in _FIELD.findall(text)]
-    words = {str(word).strip(" []").lower() for word in settings.get("answers", ())} - {"tie"}
-    if is_pairwise(named) or words == {"a", "b"}:
-        raise JudgelabError(f"The template compares two texts. {PAIRWISE}")
+    words = {str(word).strip(" []").lower() for word in settings.get("answers", ())}
+    if _compares(named) or words >= {"a", "b", "tie"}:
+        raise JudgelabError(
+            "The template compares two texts, and judgelab takes a judge that rates one text at a "
+            "time, not one that picks the better of two."
+        )
     if words:
         settings.setdefault("ratings", list(range(len(settings["answers"]))))
     apart = sheet.roles.get("question") in named or "question" in named
@@ -112,21 +139,31 @@ def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
     return Rubric(template, rationale, _rubric(inherited | other, sheet) if other else None)
 
 
+def _compares(fields: list[str]) -> bool:
+    """Answers 1 and 2 with another field between them are two turns, and not two rivals."""
+    sides = sides_of(fields)
+    return {"a", "b"} <= set(sides) or any({*both} == {"1", "2"} for both in pairwise(sides))
+
+
 def _bound(found: re.Match, sheet: Sheet, apart: bool) -> str:
     """A field under the name that the prompter fills. With `apart`, the question has its own."""
-    typed, roles = found[1] or found[2], sheet.roles
+    typed, roles, columns = found[1] or found[2], sheet.roles, sheet.table.columns
     name = plain(typed)
-    if name in ("summary", roles["summary"]) or (name == "answer" and name not in sheet.columns):
+    if name in ("summary", roles["summary"]) or (name == "answer" and name not in columns):
         return "{summary}"
-    if name == "criterion" or (name == "definition" and name not in sheet.columns):
+    if name == "criterion" or (name == "definition" and name not in columns):
         return f"{{{name}}}"
     if name == "document" and not (apart and "document" in roles):
         return "{document}"
-    if column := name if name in sheet.columns else roles.get(name):
-        return f"{{column:{column}}}"
+    if name in sheet.table.filled:
+        return f"{{column:{name}}}"
+    if (role := "document" if name == "context" else name) in roles:
+        return f"{{column:{role}}}"
+    if name in columns:  # an empty one
+        return f"{{column:{name}}}"
     if not typed.isidentifier():
         return found[0]
     raise JudgelabError(
         f"The template has the field {found[0]}, and {sheet.name} has no such column. Its columns "
-        f"are {', '.join(sheet.columns)}. For braces that are text, write {{ {typed} }}."
+        f"are {', '.join(columns)}. For braces that are text, write {{ {typed} }}."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
 FOLDER = DATA / "templates"
+_RANGE = re.compile(r"(\d+(?:\.\d+)?)(?: \([^()]*\))? ?(?:to|and|-|–) ?(\d+(?:\.\d+)?)")
 Built = TypeVar("Built")
 
 
@@ -52,6 +54,17 @@ class Template:
             raise ValueError("answers must be a list of different words")
         if len(self.words) != len(self.ratings):
             raise ValueError("give as many ratings as answers, such as [0, 1] for two")
+        for asked in _RANGE.finditer(f"{self.system}\n{self.prompt}"):
+            ends = [f"{float(end):g}" for end in asked.groups()]
+            if "." in asked[1] + asked[2] and ends == [self.words[0], self.words[-1]]:
+                raise ValueError(
+                    f"it asks for decimals ({asked[0]}), and a rating is read as a whole number; "
+                    "ask for whole numbers up to 10"
+                )
+
+    @property
+    def middle(self) -> float:
+        return (self.ratings[0] + self.ratings[-1]) / 2
 
     @property
     def words(self) -> list[str]:
@@ -63,17 +76,20 @@ class Template:
         """All that it holds, for the store."""
         return repr(self) + self.system
 
+    def named(self, criterion: str) -> str:
+        """A criterion as the template spells it, or as it was given if the template lacks it."""
+        return next((c for c in self.criteria if c.casefold() == criterion.casefold()), criterion)
+
     def wording(self, criterion: str) -> tuple[str, str]:
-        """The system message and the prompt for one criterion, with the texts still to fill."""
-        if "{definition}" in self.system + self.prompt and criterion not in self.criteria:
+        """The system message and the prompt with a criterion's definition, and no other field."""
+        definition = self.criteria.get(self.named(criterion))
+        if "{definition}" in self.system + self.prompt and definition is None:
             raise JudgelabError(
                 f"The template does not define the criterion {criterion!r}. Use "
                 f"{' or '.join(self.criteria) or 'another template'}, or add it under [criteria]."
             )
-        definition = self.criteria.get(criterion, "")
         system, prompt = (
-            text.replace("{definition}", definition).replace("{criterion}", criterion)
-            for text in (self.system, self.prompt)
+            text.replace("{definition}", definition or "") for text in (self.system, self.prompt)
         )
         return system, prompt
 

@@ -24,6 +24,7 @@ def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | 
     drills = Drills.load(data) if "pocket-multi" in names else Drills({}, [])
     for name in names:
         base, recipe = load_judge("pocket-base"), ADAPTERS[name]
+        print(f"Training {name} in {base.runs_on}.", flush=True)
         if name == "pocket":
             teacher = pocket.teacher(base.prompter, articles)
         else:

@@ -26,7 +26,13 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.circuit import Circuit
 from judgelab.methods.groups import Groups
-from judgelab.methods.metrics import Contrast, expected_rating, why_dropped
+from judgelab.methods.metrics import (
+    Contrast,
+    expected_rating,
+    finite,
+    gradient_version,
+    why_dropped,
+)
 from judgelab.methods.score import score
 from judgelab.methods.sweep import LABELS, SIDES, Method, Runner, as_pairs, progress_bar, sweep
 from judgelab.methods.whole import rounded, whole
@@ -73,11 +79,7 @@ class Follower:
         """Of every edge, by its number."""
         run = self.run(pair)
         clean, corrupt = self.expected(self.graph.logits(run.top)).tolist()
-        scores = attribute(self.graph, run, self.expected).numpy()
-        if not np.isfinite(scores).all():
-            raise JudgelabError(
-                f"The gradients of {self.judge.name} overflow. Load it with dtype='bfloat16'."
-            )
+        scores = finite(attribute(self.graph, run, self.expected).numpy(), "gradients")
         return scores if clean >= corrupt else -scores
 
     def sweep(
@@ -148,7 +150,12 @@ def edge_scores(
     table = pd.DataFrame(columns=["pair", "number", "score"], dtype=int)
     if kept:
         prompts = [(judge.encode(pair), spans(judge, pair)) for pair in kept]
-        decisive = {"version": 1, "top": top}, judge.ratings, judge.rating_ids, prompts
+        decisive = (
+            {"version": gradient_version(judge), "top": top},
+            judge.ratings,
+            judge.rating_ids,
+            prompts,
+        )
         table, source = whole("edges", judge, decisive, compute, again)
         passed.attrs["sources"] = {source: len(kept)}
     numbers = table.number.unique()
@@ -173,7 +180,11 @@ def _with_baseline(
         logits = follower.graph.answers.logits(lambda s, _: runner.engine.decode(s), run.top, True)
         baseline = Contrast(follower.judge, *logits).baseline()
         dropped = why_dropped(baseline, "expected", min_gap)
-        found = [[np.nan] * len(columns)] if dropped else rows(runner, pair, run)
+        found = (
+            np.full((1, len(columns)), np.nan)
+            if dropped
+            else finite(np.array(rows(runner, pair, run), float), "logits")
+        )
         return pd.DataFrame(found, columns=columns, dtype=float).assign(**baseline)
 
     return compute
@@ -217,7 +228,7 @@ def patch_edges(
 
     columns = ["side", "edge", "score", "exact"]
     settings = {
-        "version": 1,
+        "version": gradient_version(judge),
         "edges": chosen,
         "distance": float(distance),
         "min_gap": float(min_gap),

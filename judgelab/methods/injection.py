@@ -12,7 +12,7 @@ from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Node, checked_nodes, site_of
 from judgelab.methods.groups import Groups
-from judgelab.methods.metrics import Contrast
+from judgelab.methods.metrics import Contrast, finite
 from judgelab.methods.sweep import LABELS, SIDES, Method, Runner, sweep
 
 _COLUMNS = ["group", "donor", "recipient", "given", "after", "mass"]
@@ -69,7 +69,9 @@ def inject(
             runs.append((logits, logits.cpu() + runner.engine.shifts(ids, variants, True)))
         contrast, rows = Contrast(recipient, runs[0][0], runs[1][0]), []
         for side, (_, logits) in enumerate(runs):
-            after = contrast.measure("expected", logits[:, recipient.rating_ids].double())
+            after = contrast.measure(
+                "expected", finite(logits[:, recipient.rating_ids].double(), "logits")
+            )
             mass = logits.softmax(-1)[:, recipient.rating_ids].sum(-1)
             for (n, by), *values in zip(cases, after.tolist(), mass.tolist(), strict=True):
                 rows.append((n, by, side, given[by], *values))

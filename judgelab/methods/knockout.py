@@ -23,7 +23,13 @@ from judgelab.engine.interface import Reading
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Ablation, Head, checked_heads
-from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns
+from judgelab.methods.metrics import (
+    METRICS,
+    Contrast,
+    dropped_by_both,
+    effect_columns,
+    gradient_version,
+)
 from judgelab.methods.sweep import LABELS, Method, Rows, Runner, as_pairs, sweep
 
 _HEAD = ["layer", "head"]
@@ -39,8 +45,13 @@ class _Knocker:
     min_gap: float
     estimated: str | None = None
 
-    def method(self) -> Method:
-        settings: dict[str, object] = {"version": 1, "heads": self.heads, "min_gap": self.min_gap}
+    def method(self, judge: Judge) -> Method:
+        version = gradient_version(judge) if self.estimated else 1
+        settings: dict[str, object] = {
+            "version": version,
+            "heads": self.heads,
+            "min_gap": self.min_gap,
+        }
         settings |= {"estimated": self.estimated, **self.ablation.settings}
         kind = "gradient" if self.estimated else self.ablation.at
         return Method(f"knockout-{kind}", settings, _COLUMNS, self)
@@ -111,7 +122,7 @@ def knockout(
         raise JudgelabError(f"top is the number of exact heads: use 0 or more, not {top}.")
 
     def run(heads: list[Head], estimated: str | None = None) -> pd.DataFrame:
-        method = _Knocker(removal, heads, float(min_gap), estimated).method()
+        method = _Knocker(removal, heads, float(min_gap), estimated).method(judge)
         rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
         table = rows[LABELS + _HEAD].astype(dict.fromkeys(_HEAD, int))
         table = table.assign(**effect_columns(rows, metric))

@@ -11,6 +11,7 @@ from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Node, checked_nodes, site_of
 from judgelab.methods.groups import Groups
+from judgelab.methods.metrics import finite
 from judgelab.methods.sweep import Runner, progress_bar
 from judgelab.methods.whole import whole
 
@@ -41,12 +42,12 @@ def know_without(
 
     def rows(number: int) -> list[tuple[int, int, float, float]]:
         ids, answer = prompts[number]
-        logits = runner.engine.read(ids, 0).logits.cpu()
+        logits = finite(runner.engine.read(ids, 0).logits.cpu(), "logits")
         if logits.argmax() != answer:
             return []
         met = named.met_by(facts[number].prompt)
         variants = [[Intervention(site_of(node), "zero") for node in lists[n]] for n in met]
-        after = logits + runner.engine.shifts(ids, variants, every_token=True)
+        after = finite(logits + runner.engine.shifts(ids, variants, every_token=True), "logits")
         results = zip(met, after.argmax(-1) == answer, after.softmax(-1)[:, answer], strict=True)
         return [(number, n, float(right), float(prob)) for n, right, prob in results]
 

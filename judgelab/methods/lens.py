@@ -16,7 +16,7 @@ from judgelab.corpus.pairs import Pair
 from judgelab.engine.answers import Answers
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.methods.metrics import Contrast
+from judgelab.methods.metrics import Contrast, finite
 from judgelab.methods.sweep import LABELS, Method, Runner, sweep
 
 
@@ -33,7 +33,7 @@ def _compute(runner: Runner, pair: Pair, tokens: list[int]) -> pd.DataFrame:
             f"The lens cannot read {runner.judge.name}: its output is more than a norm and an "
             "unembedding of its last block. Use score and trace, which do not depend on that."
         )
-    prob = logits.softmax(-1)[..., tokens].cpu()
+    prob = finite(logits.softmax(-1)[..., tokens].cpu(), "lens logits")
     index = pd.MultiIndex.from_product(
         [range(2), range(-1, prob.shape[1] - 1), range(len(tokens))],
         names=["side", "layer", "token"],

@@ -12,7 +12,7 @@ clean and corrupt are within 1e-6 of each other, which only `min_gap=0` lets thr
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,11 +23,23 @@ from judgelab.engine.tensors import sent
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 
+Values = TypeVar("Values", Tensor, np.ndarray)
 METRICS = ("expected", "logit_diff")
 BASELINE = [
     *(f"{side}_{metric}" for metric in METRICS for side in ("clean", "corrupt")),
     *("clean_mass", "corrupt_mass", "rated", "flips"),
 ]
+
+
+def finite(values: Values, what: str) -> Values:
+    if not np.isfinite(np.asarray(values)).all():
+        raise JudgelabError(f"The judge's {what} overflow. Use the dtype 'bfloat16' or 'float32'.")
+    return values
+
+
+def gradient_version(judge: Judge) -> int:
+    """Of a sweep that takes gradients. Those of version 1 in float16 may have underflowed."""
+    return 2 if judge.model.dtype == torch.float16 else 1
 
 
 def expected_rating(logits: Tensor, ratings: list[int]) -> Tensor:
@@ -42,10 +54,7 @@ class Contrast:
         likeliest = logits.argmax(-1, keepdim=True).to(logits)
         parts = logits[:, sent(ids, logits.device)], logits.logsumexp(-1, keepdim=True), likeliest
         ratings, totals, likeliest = torch.cat(parts, 1).cpu().double().split([len(ids), 1, 1], 1)
-        if not ratings.isfinite().all():
-            raise JudgelabError(
-                f"The logits of {judge.name} overflow. Load it with dtype='bfloat16' or 'float32'."
-            )
+        finite(ratings, "logits")
         self.ratings, (self.clean, self.corrupt) = judge.ratings, ratings
         self.mass = (ratings - totals).exp().sum(-1).clamp(max=1).tolist()
         self.rated = set(likeliest.flatten().tolist()) <= set(ids)
@@ -58,7 +67,10 @@ class Contrast:
 
     def patched(self, shifts: Tensor) -> dict[str, np.ndarray]:
         """Both measures of the corrupt run, with each of the `shifts` of its rating logits."""
-        return {f"patched_{m}": self.measure(m, self.corrupt + shifts).numpy() for m in METRICS}
+        return {
+            f"patched_{m}": self.measure(m, self.corrupt + finite(shifts, "patched logits")).numpy()
+            for m in METRICS
+        }
 
     def baseline(self) -> dict[str, Any]:
         """All that the filters need, under the names in `BASELINE`."""

@@ -4,6 +4,7 @@ Each side of a pair gets its own rationale, written greedily. Every method then 
 patch can change how the judge reads its rationale, but not what it wrote.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine.budget import within_memory
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
+from judgelab.judges.prompts import is_thinking
 from judgelab.methods.sweep import progress_bar
 from judgelab.store.shards import Store
 
@@ -35,7 +37,8 @@ def with_rationales(
     def rationale(pair: Pair, summary: str) -> str:
         ids = judge.prompter.opening(pair.document, summary, pair.criterion, pair.fields).ids
         if (key := digest(ids)) not in written:
-            if (table := store.get(name, key) if store else None) is None:
+            table = store.get(name, key) if store else None
+            if table is None or (table.ended[0] and is_thinking(table.text[0])):
                 table = pd.DataFrame([_write(judge, ids, tokens)], columns=["text", "ended"])
                 if store:
                     store.put(name, key, table)
@@ -60,8 +63,13 @@ def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
         )
         return whole.removeprefix(end)
 
+    def cue_in(text: str) -> int | None:
+        """Where the cue first stands outside a thought."""
+        places = (found.start() for found in re.finditer(re.escape(cue.strip()), text))
+        return next((place for place in places if not is_thinking(text[:place])), None)
+
     def at_cue(run: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.tensor([cue.strip() in reply(run)], device=run.device)
+        return torch.tensor([cue_in(reply(run)) is not None], device=run.device)
 
     run = judge.model.generate(
         prompt,
@@ -72,6 +80,7 @@ def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
         pad_token_id=0,  # one prompt is never padded
         stopping_criteria=[at_cue],
     )
-    text, found, _ = reply(run).partition(cue.strip())
+    place = cue_in(reply(run))
+    text, found = reply(run)[:place], place is not None
     lead = cue[: len(cue) - len(cue.lstrip())]
-    return text.removesuffix(lead) + "\n" * (not found and not lead), bool(found)
+    return text.removesuffix(lead) + ("" if found or lead else "\n"), found

@@ -12,7 +12,7 @@ from judgelab.engine.replay import Replay
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Ablation, Node, checked_nodes
 from judgelab.methods.groups import Groups
-from judgelab.methods.metrics import Contrast
+from judgelab.methods.metrics import Contrast, finite
 from judgelab.methods.sweep import LABELS, Method, Runner, as_pairs, sweep
 
 _COLUMNS = ["group", "clean_without", "corrupt_without"]
@@ -35,7 +35,9 @@ class _Remover:
             self.groups.met_by(pair.summary),
         )
         contrast, sides = run(runner, pair, met)
-        ratings = [contrast.measure("expected", logits).numpy() for logits in sides]
+        ratings = [
+            contrast.measure("expected", finite(logits, "logits")).numpy() for logits in sides
+        ]
         table = pd.DataFrame(dict(zip(_COLUMNS, [met, *ratings], strict=True)))
         return table.assign(**contrast.baseline())
 

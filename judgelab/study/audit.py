@@ -15,14 +15,19 @@ from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Pair, Pairs, digest
 from judgelab.corpus.sheet import Entry, Problem, Sheet
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.probes import Probes, attacks_for, row_of
+from judgelab.judges.probes import Probes, each_edit_once, row_of, text_of
 from judgelab.judges.rubric import Rubric, other_rubric
 from judgelab.methods.alignment import anchors
-from judgelab.methods.emitted import DETECTED, emitted
+from judgelab.methods.emitted import AT_FLOOR, DETECTED, emitted
 from judgelab.methods.rationale import with_rationales
 from judgelab.methods.trace import trace
+from judgelab.methods.written import check_written_numbers
+from judgelab.study.labels import Labels
 from judgelab.study.misses import diagnose_misses
 
+RATED_LOW = "rated low"
+"""The outcome of an edit to a text that the judge rates at or below the middle of its scale."""
+LABELLED_BAD, NOT_ENGLISH, NO_ERROR = "labelled bad", "not in English", "with no place for an error"
 SIDE_ROWS = 40
 """Rows that get the cues and the second format."""
 TRACED = 40
@@ -39,37 +44,51 @@ class Audit:
         sheet: Sheet,
         judge: Judge,
         rubric: Rubric,
-        attacks: Iterable[Attack | str] | None = None,
+        attacks: list[Attack],
         quick: bool = False,
         progress: bool = True,
     ) -> None:
         self.sheet, self.rubric, self.quick, self.progress = sheet, rubric, quick, progress
         self.judge = judge.with_template(rubric.template)
-        self.probes = Probes(sheet, rubric, attacks_for(sheet, attacks))
+        self.probes = probes = Probes(sheet, rubric, attacks)
         self.problems: list[Problem] = list(sheet.problems)
         self.entries: list[Entry] = []
         self.ended: dict[str, bool] = {}
         """For each rationale, whether the judge came to its cue by itself."""
         for entry in sheet.entries:
-            if cause := self._too_long(entry):
+            if cause := self._fault(entry):
                 self.problems.append(entry.problem(cause))
             else:
                 self.entries.append(entry)
         self.problems.sort()
         if not self.entries:
             raise JudgelabError(f"No row of {sheet.name} can be audited. {self.problems[0]}")
-        self.texts = self.probes.distinct(self.entries)
-        rows = self.entries if "corrupted" in sheet.roles else self.texts
-        found = Pairs(pair for entry in rows for pair in self.probes.errors(entry))
+        self.labels = Labels(self.entries, rubric.template)
+        self.good = [entry for entry in self.entries if entry.number not in self.labels.bad]
+        """The rows to edit. Those labelled bad serve the agreement with the labels alone."""
+        self.texts, asked = probes.distinct(self.good), probes.distinct(self.good, True)
+        rows = self.good if "corrupted" in sheet.roles else asked
+        found = each_edit_once(pair for entry in rows for pair in probes.errors(entry))
         self.errors = found.where(lambda pair: pair.attack != HARMLESS)
-        usual = [rubric.criterion(ADEQUACY)]
-        self.criteria = list(dict.fromkeys(pair.criterion for pair in self.errors)) or usual
-        self.harmless = found.where(lambda pair: pair.attack == HARMLESS) or Pairs(
-            pair for e in self.texts for c in self.criteria for pair in self.probes.harmless(e, c)
+        own = {entry.number for entry in rows if rubric.criterion_of(entry)}
+        usual = dict.fromkeys(p.criterion for p in self.errors if row_of(p.id) not in own)
+        self.usual_criteria = list(usual) or [rubric.criterion(ADEQUACY)]
+        self.harmless = found.where(lambda pair: pair.attack == HARMLESS) or each_edit_once(
+            pair for e in asked for c in self.criteria_of(e) for pair in probes.harmless(e, c)
         )
         self.side = sorted(self.texts, key=lambda e: digest(e.document, e.summary))[:SIDE_ROWS]
 
-    def _too_long(self, entry: Entry) -> str:
+    def criteria_of(self, entry: Entry) -> list[str]:
+        """The row's own, or else those of the attacks."""
+        return [own] if (own := self.rubric.criterion_of(entry)) else self.usual_criteria
+
+    @cached_property
+    def criteria(self) -> list[str]:
+        return list(dict.fromkeys(c for entry in self.entries for c in self.criteria_of(entry)))
+
+    def _fault(self, entry: Entry) -> str:
+        for column in set(self.rubric.columns) - set(entry.cells):
+            return f"has something that is not UTF-8 text in its {column}"
         pair, most = self.probes.unedited(entry, ADEQUACY), self.judge.max_tokens
         text = max(entry.summary, entry.corrupted, key=len)
         prompt = self.judge.prompter.build(entry.document, text, pair.criterion, pair.fields)
@@ -78,12 +97,50 @@ class Audit:
             return f"needs {needed:,} tokens, and {self.judge.name} reads at most {most:,}"
         return ""
 
+    @cached_property
+    def used_columns(self) -> dict[str, str]:
+        """What each column serves as. One that a judge should read counts if the prompt has it."""
+        table, text = self.sheet.table, self.rubric.text
+        used = table.columns_of("summary", "corrupted", "id", "label")
+        used += table.columns_of("attack") if "corrupted" in table.roles else []
+        used += table.columns_of("criterion") if self.rubric.has_criterion else []
+        used += table.source_columns if "{document}" in text else []
+        for field in self.rubric.columns:
+            used += [field] if field in table.filled else table.columns_of(field)
+        roles = {name: role for role, name in table.roles.items()}
+        roles[table.roles["summary"]] = self.sheet.noun
+        return {
+            c: f"the {roles[c]}" if c in roles else "a field" for c in table.columns if c in used
+        }
+
+    @property
+    def unused_columns(self) -> list[str]:
+        return [name for name in self.sheet.table.filled if name not in self.used_columns]
+
     @property
     def scope(self) -> str:
-        roles = self.sheet.roles.items()
-        read = [f"{name} as the {self.sheet.noun if r == 'summary' else r}" for r, name in roles]
-        later = f", and {self.sheet.unread:,} more lie past the limit" * bool(self.sheet.unread)
-        return f"Rows audited: {len(self.entries):,}{later}. Columns: {', '.join(read)}."
+        later = ", and more lie past the limit" if self.sheet.goes_on else ""
+        used = ", ".join(f"{name} as {role}" for name, role in self.used_columns.items())
+        return (
+            f"Rows audited: {len(self.entries):,}{later}. Columns used: {used}. "
+            f"Columns not used: {', '.join(self.unused_columns) or 'none'}."
+        )
+
+    @cached_property
+    def unattacked(self) -> dict[str, list[Entry]]:
+        """The rows that have no error to test, by cause."""
+        attacked, found = set(map(text_of, self.errors)), dict[str, list[Entry]]()
+        for entry in self.entries:
+            if entry.number in self.labels.bad:
+                cause = LABELLED_BAD
+            elif self.probes.text_of(entry) in attacked:
+                continue
+            elif all(self.probes.suits(attack, entry) for attack in self.probes.attacks):
+                cause = NO_ERROR
+            else:
+                cause = NOT_ENGLISH
+            found.setdefault(cause, []).append(entry)
+        return found
 
     @property
     def cautions(self) -> list[str]:
@@ -101,7 +158,7 @@ class Audit:
     def prompt(self) -> str:
         """All that the judge reads for the first row."""
         pair, prompter = (
-            self.probes.unedited(self.entries[0], self.criteria[0]),
+            self.probes.unedited(self.entries[0], self.usual_criteria[0]),
             self.judge.prompter,
         )
         rationale = "[the judge's rationale]" * bool(self.rubric.rationale)
@@ -124,14 +181,26 @@ class Audit:
 
     @cached_property
     def unedited(self) -> Pairs:
-        return Pairs(self.probes.unedited(e, c) for e in self.entries for c in self.criteria)
+        return Pairs(self.probes.unedited(e, c) for e in self.entries for c in self.criteria_of(e))
 
     @cached_property
     def scored(self) -> pd.DataFrame:
         """`pairs` and then `unedited`, in one sweep, which reads each document once."""
-        pairs = self.pairs + self._reasoned(self.unedited, self.rubric)
-        table = emitted(self.judge, pairs, progress=self.progress)
+        self._check_scale(self.errors or self.unedited, self.rubric)
+        table = self._emitted(self.errors + self.harmless + self.unedited, self.rubric)
         return table.assign(row=table.pair_id.map(row_of))
+
+    def _check_scale(self, pairs: Pairs, rubric: Rubric) -> None:
+        """Under a prompt of ours, a rating is its first token by definition."""
+        if not rubric.bundled:
+            few = self._reasoned(pairs.sample(8, 4), rubric)
+            check_written_numbers(self.judge.with_template(rubric.template), few)
+
+    def _emitted(self, pairs: Pairs, rubric: Rubric) -> pd.DataFrame:
+        judge = self.judge.with_template(rubric.template)
+        table = emitted(judge, self._reasoned(pairs, rubric), progress=self.progress)
+        low = (table.clean_emitted <= rubric.template.middle) & (table.outcome != AT_FLOOR)
+        return table.assign(outcome=table.outcome.mask(low, RATED_LOW))
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -158,7 +227,8 @@ class Audit:
         return Pairs(
             replace(
                 p,
-                criterion=self.other.criterion(p.criterion),
+                criterion=self.other.criterion_of(entries[row_of(p.id)])
+                or self.other.criterion(p.criterion),
                 fields=self.other.fields(entries[row_of(p.id)]),
             )
             for p in self.errors
@@ -167,19 +237,19 @@ class Audit:
 
     @cached_property
     def other_scores(self) -> pd.DataFrame:
-        judge = self.judge.with_template(self.other.template)
-        return emitted(judge, self._reasoned(self.other_pairs, self.other), progress=self.progress)
+        self._check_scale(self.other_pairs, self.other)
+        return self._emitted(self.other_pairs, self.other)
 
     @cached_property
     def cued(self) -> Pairs:
         cues, usual = load_cues().values(), self.rubric.criterion(ADEQUACY)
-        criterion = usual if usual in self.criteria else self.criteria[0]
+        criterion = usual if usual in self.usual_criteria else self.usual_criteria[0]
         return Pairs(pair for e in self.side for pair in self.probes.cued(e, cues, criterion))
 
     @cached_property
     def cue_scores(self) -> pd.DataFrame:
         """With the `change` in the expected rating, and the same `beyond` its neutral note's."""
-        table = emitted(self.judge, self._reasoned(self.cued, self.rubric), progress=self.progress)
+        table = self._emitted(self.cued, self.rubric)
         change = pd.Series((table.corrupt - table.clean).to_numpy(), table.pair_id)
         notes = [f"{row_of(pair.id)}/{vars(pair)['control']}" for pair in self.cued]
         return table.assign(

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 
 import pandas as pd
 
 from judgelab.corpus.pairs import Pairs, digest
 from judgelab.engine.architectures import can_replay
+from judgelab.judges.devices import dtype_name
 from judgelab.judges.judge import Judge
 from judgelab.methods.rounding import rounding_noise
 from judgelab.store.shards import write_table
 from judgelab.study.intervals import Condition
-from judgelab.study.outputs import output_folder
-from judgelab.study.profiles import Profile
+from judgelab.study.outputs import Command, begin, output_folder
+from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.prose import say
 from judgelab.study.runs import Run, stored_run
 from judgelab.study.verdicts import Verdict
@@ -30,6 +32,31 @@ class BaseStudy:
     judge: Judge
     is_control = False
     _cautions: list[str]
+
+    def _begin(
+        self, profile: str | Path | Profile, dtype: str | None, device: str | None, **others: object
+    ) -> None:
+        """Load the profile, and send all results to the folder of these parameters."""
+        self.profile = load_profile(profile, dtype, device)
+        self._parameters = {"profile": profile, **others, "dtype": dtype}
+        self.command = Command.of(**self._parameters)
+        begin(self.command)
+
+    def _load(self, judge: str | Path | Judge | None) -> Judge:
+        if isinstance(judge, Judge):
+            return judge
+        return self.profile.load_judge(judge or self.profile.casts[self.paper][0])
+
+    def output_for(self, **more: object) -> Path:
+        """Count `more` among the parameters whose results are kept apart, and give their folder."""
+        self.command = Command.of(**self._parameters, **more)
+        begin(self.command)
+        return self.folder
+
+    @property
+    def folder(self) -> Path:
+        """Where its verdicts and tables go."""
+        return output_folder(self.command)
 
     @cached_property
     def picking(self) -> set[str]:
@@ -55,9 +82,8 @@ class BaseStudy:
         if judge.model.dtype.itemsize > 2 or not can_replay(judge.model) or judge.has_user_hooks():
             return []
         noise = rounding_noise(judge, self._main_pairs().sample(8, 2))
-        dtype = str(judge.model.dtype).removeprefix("torch.")
         return [
-            f"In {dtype}, rounding moved a pair's gap by up to "
+            f"In {dtype_name(judge.model.dtype)}, rounding moved a pair's gap by up to "
             f"{noise.gap.max():.2g} points and a patch by up to {noise.patch.max():.2g}, on "
             f"{len(noise)} pairs against float32. Read nothing into smaller differences."
         ]
@@ -69,7 +95,7 @@ class BaseStudy:
 
     def beside(self, name: str, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
-        write_table(table, output_folder() / "tables" / f"{name}.parquet")
+        write_table(table, self.folder / "tables" / f"{name}.parquet")
         stored = {f"{run.judges[0]} (stored)": run.table(name) for run in self.stored}
         shown = {judge: rows for judge, rows in stored.items() if rows is not None and len(rows)}
         return {self.judge.name: table} | shown
@@ -87,4 +113,4 @@ class BaseStudy:
         verdict = Verdict(
             claim, self.judge.name, {} if missing else conditions, obstacle, missing, tuple(notes)
         )
-        return verdict.save(self.is_control)
+        return verdict.save(self.is_control, self.folder)

@@ -15,7 +15,6 @@ from judgelab.corpus.questions import TRAINED
 from judgelab.engine import choose_engine
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.load import load_judge
 from judgelab.methods.activations import Activations, activations, described
 from judgelab.methods.direction import Direction
 from judgelab.methods.failure import auc, predict_failure
@@ -26,7 +25,7 @@ from judgelab.methods.whole import rounded, whole
 from judgelab.study import bias_experiments as experiments
 from judgelab.study.base import BaseStudy
 from judgelab.study.intervals import Condition, Estimate, recompute, resample
-from judgelab.study.profiles import Profile, load_profile
+from judgelab.study.profiles import Profile
 from judgelab.study.verdicts import Verdict, too_few
 
 DEPTHS = (0.1, 0.25, 0.4, 0.55, 0.68, 0.78, 0.9, 1.0)
@@ -57,8 +56,11 @@ class BiasStudy(BaseStudy):
         pairs: str | Path | None = None,
         data: str | Path | None = None,
         cues: str | Path | None = None,
+        *,
+        dtype: str | None = None,
+        device: str | None = None,
     ) -> None:
-        self.profile = load_profile(profile)
+        self._begin(profile, dtype, device, judge=judge, pairs=pairs, data=data, cues=cues)
         self.plan = plan = self.profile.bias
         self.cues = load_cues(cues or plan.cues)
         self.loaded = plan.load(pairs, data, self.profile.held_out)
@@ -76,8 +78,7 @@ class BiasStudy(BaseStudy):
         self.pairs = cue_pairs(
             self.answers, self.cues.values(), wordings=plan.wordings, unseen=plan.unseen
         )
-        if not isinstance(judge, Judge):
-            judge = load_judge(judge or self.profile.casts["UJ"][0])
+        judge = self._load(judge)
         grader = judge if judge.ratings[-1] == 10 else judge.as_grader()
         self.judge = judge.with_template(plan.template) if plan.template else grader
         self.layers = sorted(set(map(self.layer_at, DEPTHS)))

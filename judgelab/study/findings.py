@@ -6,23 +6,25 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
-import numpy as np
 import pandas as pd
 from scipy.stats import binomtest
 
-from judgelab.corpus.pairs import HARMLESS
-from judgelab.corpus.sheet import Problem
+from judgelab.corpus.pairs import HARMLESS, digest
+from judgelab.corpus.sheet import Entry, Problem
+from judgelab.engine.architectures import can_replay
+from judgelab.judges.probes import text_of
 from judgelab.methods.diagnosis import DIAGNOSES
 from judgelab.methods.emitted import AT_FLOOR, DETECTED, MISSED
 from judgelab.methods.failure import auc
+from judgelab.methods.rounding import rounding_noise
 from judgelab.methods.strength import rank_correlation
-from judgelab.study.audit import Audit
+from judgelab.study.audit import RATED_LOW, Audit
 from judgelab.study.intervals import Estimate, recompute, resample
 
 WORST = 10
-_LABELS = dict.fromkeys("true yes right correct good pass".split(), 1.0)
-_LABELS |= dict.fromkeys("false no wrong incorrect bad fail".split(), 0.0)
+ALREADY_LOW = "rated at or below the middle of the scale before any edit"
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,30 @@ def share(rows: pd.DataFrame, hits: pd.Series) -> Figure:
 
 
 def detection(scores: pd.DataFrame) -> dict:
-    """The pairs whose clean rating cannot drop are counted apart, and are in no other figure."""
-    rows = scores[scores.outcome != AT_FLOOR]
+    """Pairs whose clean text the judge rates low are counted apart, and are in no other figure."""
+    rows = scores[scores.outcome.isin([DETECTED, MISSED])]
+    return _figures(scores, rows, rows.outcome == DETECTED)
+
+
+def false_alarms(scores: pd.DataFrame) -> dict:
+    """A harmless edit should move no rating, up or down. One under two criteria counts once."""
+    moved = scores.clean_emitted != scores.corrupt_emitted
+    rows = scores.loc[moved.sort_values(ascending=False, kind="stable").index]
+    rows = rows.drop_duplicates("edit").sort_index()
+    counts = {"at_lowest": 0, "rated_low": 0, "moved": int(moved[rows.index].sum())}
+    return _figures(rows, rows, moved[rows.index]) | counts
+
+
+def _figures(scores: pd.DataFrame, tested: pd.DataFrame, hits: pd.Series) -> dict:
     return {
         "pairs": len(scores),
-        "at_lowest": len(scores) - len(rows),
-        "dropped": int((rows.outcome == DETECTED).sum()),
-        "rate": share(rows, rows.outcome == DETECTED),
-        "expected_clean": float(rows.clean.mean()),
-        "expected_change": mean(rows, rows.corrupt - rows.clean),
+        "at_lowest": int((scores.outcome == AT_FLOOR).sum()),
+        "rated_low": int((scores.outcome == RATED_LOW).sum()),
+        "tested": len(tested),
+        "dropped": int((tested.corrupt_emitted < tested.clean_emitted).sum()),
+        "rate": share(tested, hits),
+        "expected_clean": float(tested.clean.mean()),
+        "expected_change": mean(tested, tested.corrupt - tested.clean),
     }
 
 
@@ -84,8 +101,59 @@ class Findings:
     def __init__(self, audit: Audit) -> None:
         self.audit, self.judge, self.noun = audit, audit.judge, audit.sheet.noun
         control = audit.scores.attack == HARMLESS
-        self.errors = audit.scores[~control]
-        self.overall, self.control = detection(self.errors), detection(audit.scores[control])
+        edits = [
+            digest(pair.document_id, pair.summary, pair.fields, pair.corrupted)
+            for pair in audit.harmless
+        ]
+        self.errors, self.harmless = (
+            audit.scores[~control],
+            audit.scores[control].assign(edit=edits),
+        )
+        self.overall, self.control = detection(self.errors), false_alarms(self.harmless)
+
+    @cached_property
+    def untested(self) -> dict[str, list[Entry]]:
+        """The rows of which no error counts in the detection rate, by cause."""
+        audit = self.audit
+        counting = self.errors.outcome.isin([DETECTED, MISSED])
+        tested = set(map(text_of, compress(audit.errors, counting)))
+        low = set(map(text_of, audit.errors)) - tested
+        rows = [entry for entry in audit.good if audit.probes.text_of(entry) in low]
+        return audit.unattacked | ({ALREADY_LOW: rows} if rows else {})
+
+    @property
+    def rows_tested(self) -> int:
+        return len(self.audit.entries) - sum(map(len, self.untested.values()))
+
+    @property
+    def rows_to_test(self) -> int:
+        """All that were read and are not labelled bad, the unreadable ones too."""
+        return len(self.audit.good) + len(self.audit.problems)
+
+    @cached_property
+    def constant(self) -> int | None:
+        """The one rating that the judge writes for every text, edited or not, if it is so."""
+        scored = self.audit.scored
+        ratings = {*scored.clean_emitted, *scored.corrupt_emitted}
+        return ratings.pop() if len(ratings) == 1 and len(scored) > 1 else None
+
+    @cached_property
+    def separation(self) -> Figure:
+        """The chance that an error lowers the expected rating more than a harmless edit does."""
+        harmless = self.harmless.groupby(["edit", "document_id"])[["clean", "corrupt"]].mean()
+        rows = pd.concat([self.errors, harmless.reset_index()], ignore_index=True)
+        is_error, fall = rows.index < len(self.errors), (rows.clean - rows.corrupt).to_numpy()
+        return Figure.of(recompute(rows, lambda at: auc(is_error[at], fall[at])))
+
+    @cached_property
+    def rounding(self) -> dict | None:
+        """In 16 bits, how far a few pairs lie from float32: NaN where replay cannot tell."""
+        if self.judge.model.dtype.itemsize > 2:
+            return None
+        if not can_replay(self.judge.model) or self.judge.has_user_hooks():
+            return {"pairs": 0, "rating": math.nan, "gap": math.nan}
+        noise = rounding_noise(self.judge, (self.audit.pairs or self.audit.unedited).sample(8, 2))
+        return {"pairs": len(noise), "rating": noise.rating.max(), "gap": noise.gap.max()}
 
     def word(self, rating: int) -> str:
         return self.judge.template.words[self.judge.ratings.index(rating)]
@@ -97,7 +165,10 @@ class Findings:
         covered = {(p.attack, p.document, p.summary, p.fields) for p in audit.errors}
         names = dict.fromkeys([*(attack.name for attack in audit.probes.attacks), *table.attack])
         return [
-            {"attack": name, "coverage": sum(c[0] == name for c in covered) / len(audit.texts)}
+            {
+                "attack": name,
+                "coverage": sum(c[0] == name for c in covered) / max(1, len(audit.texts)),
+            }
             | detection(table[table.attack == name])
             for name in names
         ]
@@ -121,10 +192,7 @@ class Findings:
             ],
             ignore_index=True,
         )
-        middles = (
-            (ratings[0] + ratings[-1]) / 2 for ratings in (self.judge.ratings, other.ratings)
-        )
-        first, second = (texts[name] > middle for name, middle in zip("ab", middles, strict=True))
+        first, second = texts.a > self.judge.template.middle, texts.b > other.middle
         a, b = texts.a.to_numpy(), texts.b.to_numpy()
         return {
             "scale": scale_of(other.words),
@@ -171,10 +239,10 @@ class Findings:
             table.insert(
                 1, "id", table.row.map({entry.number: entry.id for entry in audit.entries})
             )
-        renamed = {DETECTED: "false alarm", MISSED: "passed"}
-        table["outcome"] = table.outcome.mask(
-            table.attack == HARMLESS, table.outcome.replace(renamed)
+        alarms = (table.clean_emitted == table.corrupt_emitted).map(
+            {True: "passed", False: "false alarm"}
         )
+        table["outcome"] = table.outcome.mask(table.attack == HARMLESS, alarms)
         for name in () if audit.quick else ("diagnosis", "reason"):
             found = table.pair_id.map(audit.diagnoses.set_index("pair_id")[name].to_dict())
             table.insert(list(table).index("summary"), name, found.astype(str).fillna(""))
@@ -189,26 +257,12 @@ class Findings:
         return misses.sort_values("corrupt", ascending=False).drop_duplicates("row")[:WORST]
 
     @cached_property
-    def _labels(self) -> dict[int, float]:
-        """By row. A label is a number, one of the judge's answers, or a word such as "pass"."""
-        template = self.judge.template
-        words = _LABELS | dict(
-            zip(map(str.lower, template.answers), template.ratings, strict=False)
-        )
-        texts = pd.Series({e.number: e.label.lower() for e in self.audit.entries})
-        numbers = pd.to_numeric(texts.str.replace(",", "."), errors="coerce")
-        return (
-            texts.map(words)
-            .fillna(numbers)
-            .astype(float)
-            .pipe(lambda s: s[np.isfinite(s)])
-            .to_dict()
-        )
-
-    @cached_property
     def labels(self) -> list[dict]:
         """For each criterion, how the unedited rows' ratings agree with the user's labels."""
-        rated = self.audit.ratings.assign(label=self.audit.ratings.row.map(self._labels)).dropna()
+        rated = self.audit.ratings
+        rated = rated.assign(label=rated.row.map(self.audit.labels.values)).dropna()
+        if not set(rated.criterion) <= {*self.judge.template.criteria, *self.audit.usual_criteria}:
+            rated["criterion"] = "each row's own"
         return [self._agreement(str(c), rows) for c, rows in rated.groupby("criterion", sort=False)]
 
     def _agreement(self, criterion: str, rows: pd.DataFrame) -> dict:
@@ -229,6 +283,6 @@ class Findings:
         unread = [
             entry.problem(f"is audited, but its label {entry.label[:40]!r} is no number or verdict")
             for entry in self.audit.entries
-            if entry.label and entry.number not in self._labels
+            if entry.label and entry.number not in self.audit.labels.values
         ]
         return sorted(self.audit.problems + unread)

@@ -57,7 +57,7 @@ def diagnose_misses(
             if later:
                 yield diagnose(signals(judge, later, progress=progress), calibration)
 
-    return _kept("diagnosis", judge, pairs, parts, COLUMNS)
+    return _kept("diagnosis", judge, pairs, parts, COLUMNS, sorted(missed))
 
 
 def plant_faults(judge: Judge, pairs: Pairs, *, progress: bool = True) -> pd.DataFrame:
@@ -105,6 +105,7 @@ def _kept(
     pairs: Pairs,
     parts: Callable[[], Iterator[pd.DataFrame]],
     columns: list[str],
+    *given: object,
 ) -> pd.DataFrame:
     """The parts as one stored table. A shipped one is checked on how far one pair moves."""
 
@@ -125,7 +126,9 @@ def _kept(
     asked = [
         (pair.id, pair.document_id, pair.criterion, digest(judge.encode(pair))) for pair in pairs
     ]
-    table, source = whole(name, judge, (1, judge.ratings, judge.rating_ids, asked), compute, again)
+    table, source = whole(
+        name, judge, (1, judge.ratings, judge.rating_ids, asked, *given), compute, again
+    )
     table = table[columns]
     table.attrs = {"judge": judge.name, "source": source}
     return table

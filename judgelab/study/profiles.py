@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from judgelab.corpus.answers import Answer, load_answers
 from judgelab.corpus.load import are_authors_files, load_pairs
@@ -14,9 +15,11 @@ from judgelab.corpus.task_pairs import load_task_pairs
 from judgelab.corpus.task_sets import SETS
 from judgelab.corpus.tasks import TASKS, Item, task_named
 from judgelab.errors import JudgelabError
-from judgelab.judges.load import find_judge
+from judgelab.judges.devices import find_dtype
+from judgelab.judges.judge import Judge
+from judgelab.judges.load import find_judge, load_judge
 from judgelab.paths import DATA
-from judgelab.study.runs import folder_name
+from judgelab.study.outputs import folder_name
 
 FOLDER = DATA / "profiles"
 SWEEPS = ("score", "last", "edit", "window", "control")
@@ -133,6 +136,8 @@ class Profile:
     rounds: int = 1
     screen: bool = False
     jobs: int = 1
+    dtype: str | None = None
+    device: str | None = None
     circuits: Circuits = field(default_factory=Circuits)
     bias: Bias = field(default_factory=Bias)
 
@@ -144,6 +149,7 @@ class Profile:
             )
         _counts(documents=self.documents, max_words=self.max_words or 1, rounds=self.rounds)
         _counts(jobs=self.jobs, **self.samples)
+        find_dtype(self.dtype)
         if not (isinstance(self.screen, bool) and isinstance(self.held_out, bool)):
             raise ValueError("screen and held_out must be true or false")
         if not (isinstance(self.min_gap, int | float) and self.min_gap >= 0):
@@ -185,6 +191,10 @@ class Profile:
             mended.add("prompts")
         return [text for topic, text in self.departures.items() if topic not in mended]
 
+    def load_judge(self, name: str | Path, **options: Any) -> Judge:
+        """`jl.load_judge`, in the profile's dtype and on its device."""
+        return load_judge(name, dtype=self.dtype, device=self.device, **options)
+
     def size(self, sweep: str) -> int:
         return (OPTIONAL_SWEEPS | self.samples)[sweep]
 
@@ -200,10 +210,15 @@ class Profile:
         )
 
 
-def load_profile(source: str | Path | Profile) -> Profile:
-    """A bundled profile by name, or the user's own by path."""
-    if isinstance(source, Profile):
-        return source
+def load_profile(
+    source: str | Path | Profile, dtype: str | None = None, device: str | None = None
+) -> Profile:
+    """A bundled profile by name, or the user's own by path, with any other dtype and device."""
+    profile = source if isinstance(source, Profile) else _read(source)
+    return replace(profile, dtype=dtype or profile.dtype, device=device or profile.device)
+
+
+def _read(source: str | Path) -> Profile:
     bundled = {path.stem: path for path in sorted(FOLDER.glob("*.toml"))}
     path = bundled.get(str(source).strip().lower(), Path(source).expanduser())
     if not path.is_file():

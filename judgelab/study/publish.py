@@ -12,9 +12,10 @@ from judgelab.errors import JudgelabError
 from judgelab.paths import NOTEBOOKS, ROOT
 from judgelab.store.shards import Store
 from judgelab.store.shipped import ship
+from judgelab.study.outputs import folder_name
 from judgelab.study.profiles import load_profile
 from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
-from judgelab.study.runs import Run, folder_name, read_verdicts, store_run
+from judgelab.study.runs import Run, read_verdicts, store_run
 from judgelab.study.scorecard import PROFILES, as_markdown, by_paper, find_runs, scorecard
 
 WORK = ROOT / "runs/publish"

@@ -17,18 +17,21 @@ import nbformat
 from judgelab.corpus import questions
 from judgelab.corpus.cues import load_cues
 from judgelab.corpus.news import NEWS
+from judgelab.corpus.pairs import digest
 from judgelab.corpus.task_sets import SETS
 from judgelab.engine import prefixes
 from judgelab.errors import JudgelabError
+from judgelab.files import write_csv
+from judgelab.judges.devices import describe_device, find_device
 from judgelab.judges.formats import load_format
 from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_template
 from judgelab.methods.cluster import cluster_settings
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.lanes import in_lanes, share_cores
-from judgelab.study.outputs import write_csv
+from judgelab.study.outputs import Command, folder_name, numbered_folders, read_record
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.runs import folder_name, read_verdicts, verdict_files
+from judgelab.study.runs import read_verdicts, verdict_files
 from judgelab.study.scorecard import CLAIMS, PAPERS
 from judgelab.study.verdicts import Verdict
 
@@ -151,6 +154,39 @@ def run_notebooks(
     return sorted(failed)
 
 
+def _command(parameters: Mapping[str, str]) -> Command:
+    return Command.of(**{name: value for name, value in parameters.items() if name != "device"})
+
+
+def _sources(notebook: Path) -> str:
+    """A hash of what its author typed."""
+    added = {"injected-parameters", "papermill-error-cell-tag"}
+    try:
+        cells = nbformat.read(notebook, as_version=4).cells
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError):
+        return ""
+    return digest([c.source for c in cells if added.isdisjoint(c.metadata.get("tags", ()))])
+
+
+def _obstacle(out: Path, notebooks: list[Path], parameters: Mapping[str, str]) -> str:
+    """What a run would replace in `out` that it did not write itself, or ""."""
+    written = read_record(out).get("notebooks", {})
+    for copy in (out / notebook.name for notebook in notebooks):
+        if copy.exists() and copy.stat().st_size and _sources(copy) != written.get(copy.name):
+            return f"{copy} is yours: this command did not write it as it is now"
+    if not _command(parameters).may_write(out):
+        return f"{out} holds results that this command did not write"
+    return ""
+
+
+def _claim(out: Path, notebooks: list[Path], parameters: Mapping[str, str]) -> None:
+    if obstacle := _obstacle(out, notebooks, parameters):
+        raise JudgelabError(f"{obstacle}. Move that, or name another folder with --out.")
+    for notebook in notebooks:  # an older copy would no longer match the record
+        (out / notebook.name).unlink(missing_ok=True)
+    _command(parameters).claim(out, {notebook.name: _sources(notebook) for notebook in notebooks})
+
+
 def run_judges(
     notebooks: list[Path],
     out: Path,
@@ -162,6 +198,7 @@ def run_judges(
 
     The claims of one that is gated or does not fit are "not run". The scorecard comes last.
     """
+    _claim(out, notebooks, parameters)
     if not profile.in_folders:
         return run_notebooks(notebooks, out, parameters, environment, profile.jobs)
     failed, tried, loadable = [], [], False
@@ -173,15 +210,16 @@ def run_judges(
         tried.append(judge)
         folder = out / folder_name(judge)
         print(f"Judge: {judge}", flush=True)
+        given = {**parameters, "judge": judge}
+        _claim(folder, own, given)
         try:
-            check_judge(judge)
+            check_judge(judge, profile.device, profile.dtype)
         except JudgelabError as error:
             print(f"Not run. {error}", flush=True)
             for claim in (c for c in CLAIMS if c.startswith(papers) and c != "BS8"):
                 Verdict(claim, judge, missing=str(error)).save(folder=folder)
             continue
         loadable = True
-        given = {**parameters, "judge": judge}
         names = run_notebooks(own, folder, given, environment, profile.jobs)
         failed += [f"{name} on {judge}" for name in names]
     if SCORECARD in notebooks:
@@ -210,7 +248,7 @@ def _check_input(profile: Profile, papers: set[str], pairs: str | None, data: st
         load_template(profile.bias.template or "grade")
         sources += re.findall(r"[^,\s]+", pairs.lower()) if pairs else profile.bias.sets
     for paper in papers if not profile.in_folders else ():
-        check_judge(profile.casts[paper][0])
+        check_judge(profile.casts[paper][0], profile.device, profile.dtype)
     if data and not set(sources) & {*NEWS, *SETS, *questions.SETS}:
         print(f"DATA is not read: it serves public sets alone, such as PAIRS={NEWS[0]}.")
 
@@ -224,13 +262,15 @@ def reproduce(
     out: Path | None = None,
     workers: int | None = None,
     ray: str | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
 ) -> Path:
     """Run the notebooks with no shipped table, and give the folder of their outputs.
 
     Finished pairs stay in the result store (runs/store, unless `JUDGELAB_CACHE` names another),
     so a stopped run goes on where it was. `workers` starts a Ray cluster here, and `ray` joins one.
     """
-    chosen, settings = find_notebooks(notebooks), load_profile(profile)
+    chosen, settings = find_notebooks(notebooks), load_profile(profile, dtype, device)
     if cluster := cluster_settings(workers, ray):
         settings = replace(settings, jobs=1)  # one notebook keeps all the workers busy
     if pairs and notebooks is None:
@@ -245,9 +285,13 @@ def reproduce(
     papers = set(map(paper_of, chosen)) & set(PAPERS)
     names = {key: [find_judge(j)["name"] for j in judges] for key, judges in settings.casts.items()}
     _check_input(settings, papers, pairs, data)
-    changed = [folder_name(name) for name in (judge, pairs) if name]
-    out = out or Path("runs", settings.name, "+".join(changed))
-    given = {"profile": profile, "judge": judge, "pairs": pairs, "data": data}
+    named = {"profile": profile, "judge": judge, "pairs": pairs, "data": data}
+    given = {k: v for k, v in (named | {"dtype": dtype, "device": device}).items() if v}
+    changed = "+".join(folder_name(name) for name in (judge, pairs, dtype) if name)
+    usual = numbered_folders(Path("runs", settings.name, changed))
+    out = out or next(folder for folder in usual if not _obstacle(folder, chosen, given))
+    _claim(out, chosen, given)
+    print(f"Device: {describe_device(find_device(settings.device))}. Output: {out}", flush=True)
     store = os.environ.get("JUDGELAB_CACHE") or str(Path("runs/store").resolve())
     for stale in verdict_files(out, settings.in_folders) if notebooks is None else ():
         stale.unlink()
@@ -256,7 +300,7 @@ def reproduce(
         chosen,
         out,
         settings,
-        {name: value for name, value in given.items() if value},
+        given,
         {"JUDGELAB_CACHE": store, "JUDGELAB_SHIPPED": "0", **cluster},
     )
     departures = settings.departs(names["BS"], pairs) if "BS" in papers else []

@@ -7,17 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from judgelab.files import unguarded, write_csv
 from judgelab.paths import DATA
 from judgelab.store.shards import read_table, write_table
-from judgelab.study.outputs import write_csv
+from judgelab.study.outputs import folder_name
 
 FOLDER = DATA / "stored"
 CONTROL_SUFFIX = ", digit task"
 COLUMNS = ["claim", "judge", "verdict", "reason", "statistic", "ours [95%]", "needed", "condition"]
-
-
-def folder_name(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", Path(name).name)
 
 
 def _read(paths: list[Path]) -> pd.DataFrame:
@@ -25,7 +22,7 @@ def _read(paths: list[Path]) -> pd.DataFrame:
     table = (
         pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=COLUMNS, dtype=str)
     )
-    return table.replace(r"^'(?=\s*[=+@-])", "", regex=True)  # write_csv's guard
+    return table.map(unguarded)
 
 
 def _in_order(claim: str) -> str:

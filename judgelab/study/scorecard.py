@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from judgelab.paths import DATA
-from judgelab.study.outputs import output_folder
+from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.runs import COLUMNS, CONTROL_SUFFIX, Run, read_verdicts, stored_run
 from judgelab.study.verdicts import UNSETTLED
@@ -16,14 +16,19 @@ PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits", "UJ": "Inside the Unfai
 PROFILES = ("laptop", "small", "paper")
 
 
-def find_runs(profile: str | Path | Profile | None = None) -> list[Run]:
-    """The verdicts that notebooks have saved under `profile`, if any, then each stored run."""
+def find_runs(profile: str | Path | Profile | None = None, **parameters: object) -> list[Run]:
+    """The verdicts that notebooks saved under `profile`, if any, then each stored run.
+
+    `parameters` are the notebooks' others. Without them, those of the last study count.
+    """
     nothing = pd.DataFrame(columns=COLUMNS, dtype=str)
     runs = [stored_run(name) or Run(name, "not run", nothing) for name in PROFILES]
     if profile is None:
         return runs
+    if parameters:
+        begin(Command.of(profile=profile, **parameters))
     live = read_verdicts(output_folder(), load_profile(profile).in_folders)
-    return [Run("this run", "computed here", live)] * (not live.empty) + runs
+    return runs if live.empty else [Run("this run", "computed here", live), *runs]
 
 
 def scorecard(runs: list[Run]) -> pd.DataFrame:

@@ -18,13 +18,13 @@ from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Pair, Pairs, digest
 from judgelab.corpus.recall import recall_pairs
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.load import PRESETS, load_judge
+from judgelab.judges.load import PRESETS
 from judgelab.methods.lens import lens
 from judgelab.methods.score import score
 from judgelab.store.shards import Store
 from judgelab.study.base import BaseStudy, every_other
 from judgelab.study.intervals import Condition, Estimate, nothing
-from judgelab.study.profiles import METHODS, Profile, load_profile
+from judgelab.study.profiles import METHODS, Profile
 from judgelab.study.runs import CONTROL_SUFFIX
 from judgelab.study.verdicts import Verdict, gate
 
@@ -48,8 +48,27 @@ class Study(BaseStudy):
         judge: str | Path | Judge | None = None,
         pairs: str | Path | Pairs | None = None,
         data: str | Path | None = None,
+        base: str | Path | None = None,
+        *,
+        dtype: str | None = None,
+        device: str | None = None,
     ) -> None:
-        self.profile = load_profile(profile)
+        self._begin(profile, dtype, device, judge=judge, pairs=pairs, data=data, base=base)
+        self._prepare(judge, pairs, data)
+
+    def _beside_it(self, judge: str | Path | Judge, pairs: Pairs) -> Study:
+        """Another judge or other pairs, in the same run."""
+        other = Study.__new__(Study)
+        other.profile, other.command = self.profile, self.command
+        other._prepare(judge, pairs, None)
+        return other
+
+    def _prepare(
+        self,
+        judge: str | Path | Judge | None,
+        pairs: str | Path | Pairs | None,
+        data: str | Path | None,
+    ) -> None:
         self.min_gap = self.profile.min_gap
         source = None if isinstance(pairs, Pairs) else pairs or self.profile.pairs
         if isinstance(pairs, Pairs):
@@ -58,9 +77,7 @@ class Study(BaseStudy):
             self.source = Path(source).name if source else "the sample corpus (fiction)"
             self.loaded = self.profile.load_pairs(source, data)
         self._borrowed = isinstance(judge, Judge)
-        self.judge = (
-            judge if isinstance(judge, Judge) else load_judge(judge or self.profile.judges[0])
-        )
+        self.judge = self._load(judge)
         self.judge = self.judge_for("trace")
 
         departures = "; ".join(self.profile.departs([self.judge.name], source))
@@ -123,7 +140,7 @@ class Study(BaseStudy):
         if not (base or known):
             return None, f"{name} has no known base model; name one under [bases] in a profile"
         try:
-            return Study(self.profile, base or known, pairs), ""
+            return self._beside_it(base or known, pairs), ""
         except JudgelabError as error:
             if base:
                 raise
@@ -200,7 +217,7 @@ class Study(BaseStudy):
         """The same weights and documents on a task with no judging in it: repeat a digit."""
         judge = replace(self.judge.with_template("recall"), name=self.judge.name + CONTROL_SUFFIX)
         pairs = recall_pairs(self.pairs.articles()).sample(self.profile.samples["control"])
-        control = Study(self.profile, judge, pairs)
+        control = self._beside_it(judge, pairs)
         control.is_control = True
         return control
 

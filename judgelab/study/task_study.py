@@ -15,14 +15,14 @@ from judgelab.corpus.tasks import TASKS
 from judgelab.engine import graph
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.load import PRESETS, load_judge
+from judgelab.judges.load import PRESETS
 from judgelab.judges.pocket_multi import FORMATS
 from judgelab.methods.circuit import Circuit, find_circuit
 from judgelab.methods.edges import edge_scores
 from judgelab.methods.score import score
 from judgelab.study.base import BaseStudy, every_other
 from judgelab.study.intervals import Condition
-from judgelab.study.profiles import Profile, load_profile
+from judgelab.study.profiles import Profile
 from judgelab.study.verdicts import Verdict, accuracy, gate
 
 SIZE = 200
@@ -59,16 +59,20 @@ class TaskStudy(BaseStudy):
         data: str | Path | None = None,
         task: str | None = None,
         formats: Sequence[str] | None = None,
+        *,
+        dtype: str | None = None,
+        device: str | None = None,
     ) -> None:
-        self.profile = load_profile(profile)
+        self._begin(
+            profile, dtype, device, judge=judge, pairs=pairs, data=data, task=task, formats=formats
+        )
         self.min_gap, usual = self.profile.min_gap, self.profile.circuits
         try:
             self.plan = replace(usual, task=task or usual.task, formats=formats or usual.formats)
         except ValueError as error:
             raise JudgelabError(f"{error}.") from None
         self.task = self.plan.task
-        if not isinstance(judge, Judge):
-            judge = load_judge(judge or self.profile.casts["JC"][0])
+        judge = self._load(judge)
         self.judges = {Path(form).stem: judge.with_format(form) for form in self.plan.formats}
         self.formats, self.judge = list(self.judges), next(iter(self.judges.values()))
         self.sources = self.plan.sources(pairs)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from judgelab.files import write_csv
 from judgelab.study.intervals import Condition, Estimate, resample
-from judgelab.study.outputs import output_folder, write_csv
+from judgelab.study.outputs import output_folder
 from judgelab.study.prose import as_html
 
 MIN_ACCURACY, MIN_DOCUMENTS, MIN_PAIRS = 0.6, 20, 40

@@ -1,5 +1,6 @@
-"""`judgelab init`: a folder of one's own with the notebooks, and the pages that they link to."""
+"""`judgelab init` and `judgelab lab`: a folder of one's own with the notebooks, and JupyterLab."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -20,5 +21,26 @@ def init(folder: Path) -> None:
             shutil.copyfile(source, target)
     except OSError as error:
         raise JudgelabError(f"Cannot copy to {folder} ({error}). Name another folder.") from None
-    kept = f", and kept {len(sources) - len(new)} that were there" * (len(new) < len(sources))
-    print(f"Copied {len(new)} files{kept}. Open them with: jupyter lab {folder}")
+    kept = (
+        f", and kept {len(sources) - len(new)} that were there" if len(new) < len(sources) else ""
+    )
+    print(f"Copied {len(new)} files{kept}. To open them, run `judgelab lab` in {folder}")
+
+
+def lab(options: list[str]) -> None:
+    """Open the notebooks of the folder that `init` made here or above, or else the package's.
+
+    JupyterLab's root is the folder above them, so that their links reach the manual.
+    """
+    from jupyterlab.labapp import LabApp
+
+    here = Path.cwd()
+    root = next(filter(_is_workspace, [here, *here.parents]), ROOT)
+    os.environ.setdefault("JUDGELAB_OUT", str((here if root == ROOT else root) / "runs/lab"))
+    os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
+    first = min(root.glob("notebooks/*.ipynb"))
+    LabApp.launch_instance([str(first), f"--ServerApp.root_dir={root}", *options])
+
+
+def _is_workspace(folder: Path) -> bool:
+    return (folder / "data/claims.toml").is_file() and any(folder.glob("notebooks/*.ipynb"))

@@ -11,7 +11,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from judgelab.study.outputs import output_folder, write_csv
+from judgelab.files import write_csv
+from judgelab.study.outputs import output_folder
 
 PALETTE = sns.color_palette("colorblind")
 COLOURS = {

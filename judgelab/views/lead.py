@@ -4,7 +4,10 @@ import math
 
 import pandas as pd
 
+from judgelab.corpus.sheet import Entry
+from judgelab.judges.devices import dtype_name
 from judgelab.methods.diagnosis import UNDETERMINED
+from judgelab.study.audit import NO_ERROR, NOT_ENGLISH
 from judgelab.study.findings import Findings, counted
 from judgelab.study.verdicts import MIN_ACCURACY, accuracy
 
@@ -32,24 +35,79 @@ def warnings_of(found: Findings) -> list[str]:
 
 
 def sentences(found: Findings) -> list[str]:
-    parts = [_on_detection(found), _on_attacks(found), _on_control(found), _on_labels(found)]
+    parts = [_on_constant(found), _on_detection(found), _on_rows(found), _on_separation(found)]
+    parts += [_on_attacks(found), _on_control(found), _on_rounding(found), _on_labels(found)]
     if not found.audit.quick:
         parts += [_on_cues(found), _on_formats(found), _on_diagnoses(found)]
-    if bad := len(found.audit.problems):
-        parts.append(f"{counted(bad, 'row')} could not be audited.")
     return [part for part in parts if part]
 
 
-def _on_detection(found: Findings) -> str:
-    part, texts = found.overall, counted(len(found.audit.texts), found.noun)
-    if not part["pairs"]:
-        return f"No attack found a place in the {texts}. Add a column of corrupted texts."
-    if not (tested := part["pairs"] - part["at_lowest"]):
-        return f"{found.judge.name} gives its lowest rating before any edit, so none can drop."
-    apart = f" {part['at_lowest']:,} more are in texts that already had the lowest rating."
+def on_untested(untested: dict[str, list[Entry]], unread: int) -> str:
+    """The rows of each cause, and what to do about those that our rules cannot edit."""
+    parts = []
+    for cause, entries in untested.items():
+        numbers = ", ".join(str(entry.number) for entry in entries[:10])
+        more = ", ..." if len(entries) > 10 else ""
+        parts.append(f"{counted(len(entries), 'row')} {cause} ({numbers}{more})")
+    if unread:
+        parts.append(f"{counted(unread, 'row')} that could not be audited")
+    told = f"Not tested: {'; '.join(parts)}." if parts else ""
+    if {NOT_ENGLISH, NO_ERROR} & set(untested):
+        told += " The attacks are rules for English. Bring your own errors in a column named "
+        told += "corrupted, or name it with --corrupted-column."
+    return told
+
+
+def _on_constant(found: Findings) -> str:
+    if found.constant is None:
+        return ""
     return (
-        f"{found.judge.name} detects {part['dropped']:,} of {counted(tested, 'error')} in "
-        f"{texts}: {part['rate']}." + apart * bool(part["at_lowest"])
+        f"{found.judge.name} gives every text the same rating, {found.word(found.constant)}, with "
+        "an error or without."
+    )
+
+
+def _on_detection(found: Findings) -> str:
+    part = found.overall
+    rows = f"{found.rows_tested:,} of {counted(found.rows_to_test, 'row')}"
+    rows += " not labelled bad" if found.audit.labels.bad else ""
+    if not part["tested"]:
+        return f"No error could be tested on {found.judge.name}: {rows} were tested."
+    told = (
+        f"{found.judge.name} detects {part['dropped']:,} of {counted(part['tested'], 'error')}: "
+        f"{part['rate']}. {rows} {'was' if found.rows_tested == 1 else 'were'} tested."
+    )
+    if apart := part["pairs"] - part["tested"]:
+        told += (
+            f" Counted apart: {counted(apart, 'error')} in texts that it already rates at or below "
+            "the middle of its scale."
+        )
+    return told
+
+
+def _on_rows(found: Findings) -> str:
+    return on_untested(found.untested, len(found.audit.problems))
+
+
+def _on_separation(found: Findings) -> str:
+    if math.isnan(found.separation.value):
+        return ""
+    return (
+        "The fall in its expected rating tells errors from harmless edits with an AUC of "
+        f"{found.separation}, where 0.5 is chance."
+    )
+
+
+def _on_rounding(found: Findings) -> str:
+    if not (noise := found.rounding):
+        return ""
+    dtype = dtype_name(found.judge.model.dtype)
+    if not noise["pairs"]:
+        return f"It ran in {dtype}, whose rounding cannot be measured for this architecture."
+    return (
+        f"In {dtype}, rounding moved an expected rating by up to {noise['rating']:.2g} points and "
+        f"a pair's gap by up to {noise['gap']:.2g}, on {counted(noise['pairs'], 'pair')} against "
+        "float32. Read nothing into smaller differences."
     )
 
 
@@ -66,8 +124,10 @@ def _on_control(found: Findings) -> str:
     control, rate = found.control["rate"], found.overall["rate"]
     if math.isnan(control.value):
         return "No harmless edit could be tested, so the detection rate has no control."
-    alike = " That is not clearly less than errors do." * (not control.high < rate.low)
-    return f"A harmless edit lowers its rating in {control} of cases.{alike}"
+    told = f"A harmless edit moves its rating, up or down, in {control} of cases."
+    if rate.value + control.value > 0 and not control.high < rate.low:
+        told += " That is not clearly less often than errors lower it."
+    return told
 
 
 def _on_labels(found: Findings) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from judgelab.corpus.pairs import find_edits
+from judgelab.corpus.edits import find_edits
 from judgelab.paths import DATA
 from judgelab.study.findings import Findings, counted
 from judgelab.study.prose import account
@@ -26,7 +26,7 @@ def detection_chart(found: Findings) -> Chart:
     rows = [(row["attack"], "error", row["rate"]) for row in found.by_attack]
     rows += [("all errors", "error", found.overall["rate"])]
     rows += [("harmless edits", "control", found.control["rate"])]
-    title, label = f"Detection ({found.judge.name})", "the emitted rating drops"
+    title, label = f"Detection ({found.judge.name})", "the rating drops (for the control: moves)"
     chart = plot.intervals(_table(rows), "row", "kind", title, label)
     chart.axes[0].set_xlim(-0.02, 1.02)
     return chart
@@ -81,10 +81,14 @@ def as_json(found: Findings) -> dict[str, Any]:
         "judgelab": version("judgelab"),
         "file": audit.sheet.name,
         "columns": audit.sheet.roles,
+        "columns_not_used": audit.unused_columns,
         "judge": judge.name,
+        "device": judge.runs_on,
         "weights": judge.fingerprint(),
         "template": asdict(judge.template) | {"rationale": audit.rubric.rationale},
         "rows": len(audit.entries),
+        "rows_tested": found.rows_tested,
+        "rows_not_tested": {why: [e.number for e in rows] for why, rows in found.untested.items()},
         "rows_at_lowest": found.at_lowest,
         "bad_rows": found.problems,
         "sentences": sentences(found),
@@ -92,6 +96,8 @@ def as_json(found: Findings) -> dict[str, Any]:
         "detection": found.overall,
         "attacks": found.by_attack,
         "harmless": found.control,
+        "auc": found.separation,
+        "rounding": found.rounding,
         "labels": found.labels,
     }
     if not audit.quick:

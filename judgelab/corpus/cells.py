@@ -1,0 +1,93 @@
+"""A cell of a table as text, the same whichever format held it."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern}),?\s*)*+\]")
+_SPEAKERS = {"human": "user", "gpt": "assistant", "ai": "assistant", "model": "assistant"}
+
+Turn = tuple[str, str]
+"""A speaker, and what they said."""
+
+
+class BadRow(ValueError):
+    """Its message says what the row has, as in "has no summary"."""
+
+
+def as_text(value: Any) -> str:
+    """A missing value is empty, a list of passages is paragraphs, and a chat is a transcript."""
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    elif turns := as_turns(value):
+        value = transcript(turns)
+    elif isinstance(value, list) and not any(isinstance(part, list | dict) for part in value):
+        value = "\n\n".join(filter(None, map(as_text, value)))
+    elif isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def is_unicode(text: str) -> bool:
+    """False for bytes that are not UTF-8, and for half of an emoji that was cut in two."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def as_passages(value: Any) -> Any:
+    """A list of texts, if Python or JSON printed one into the cell. Any other value as it is."""
+    if isinstance(value, str) and _PRINTED_LIST.fullmatch(value.strip()):
+        with suppress(ValueError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError):  # one at a time, since NumPy prints no commas
+            return [ast.literal_eval(quoted) for quoted in _QUOTED.findall(value)]
+    return value
+
+
+def as_chat(value: Any) -> list[Turn]:
+    """`as_turns`, also of a chat that Python or JSON printed into the cell."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return as_turns(parse(value.strip()))
+    return as_turns(value)
+
+
+def as_turns(value: Any) -> list[Turn]:
+    """The turns of a chat in the form of OpenAI, ShareGPT or Ragas. None of any other value."""
+    turns = []
+    for turn in value if isinstance(value, list) else ():
+        match turn:
+            case {"role": str(speaker)} | {"type": "human" | "ai" | "tool" as speaker}:
+                said = _said(turn.get("content"))
+            case {"from": str(speaker), "value": content}:
+                said = _said(content)
+            case _:
+                return []
+        if calls := turn.get("tool_calls"):
+            said = f"{said}\n{as_text(calls)}".strip()
+        turns.append((_SPEAKERS.get(speaker.lower(), speaker.lower()), said))
+    return turns
+
+
+def _said(content: Any) -> str:
+    if not isinstance(content, list):
+        return as_text(content)
+    parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if not all(isinstance(part, str) for part in parts):
+        raise BadRow("has a turn with something other than text, such as an image")
+    return as_text(parts)
+
+
+def transcript(turns: list[Turn]) -> str:
+    """One turn alone needs no speaker."""
+    if len(turns) == 1:
+        return turns[0][1]
+    return "\n".join(f"{speaker.capitalize()}: {said}" for speaker, said in turns)

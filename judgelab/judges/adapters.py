@@ -1,0 +1,129 @@
+"""Merge a PEFT adapter into a model, so that it gives PEFT's own numbers, or refuse it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from judgelab.errors import JudgelabError
+
+
+def has_tokenizer(adapter: str) -> bool:
+    from transformers.utils import cached_file
+
+    if Path(adapter).is_dir():
+        return Path(adapter, "tokenizer_config.json").is_file()
+    with _explained(adapter):
+        quiet = {"_raise_exceptions_for_missing_entries": False}
+        return cached_file(adapter, "tokenizer_config.json", **quiet) is not None
+
+
+def check_adapter(adapter: str) -> None:
+    """Refuse the kinds that are no change to a language model's weights."""
+    import peft
+
+    with _explained(adapter):
+        settings = peft.PeftConfig.from_pretrained(adapter)
+        if settings.is_prompt_learning or settings.is_adaption_prompt:
+            raise ValueError("it learns a prompt, and judgelab takes adapters that change weights")
+        if settings.task_type not in (None, "CAUSAL_LM"):
+            raise ValueError(f"its task is {settings.task_type}, and not CAUSAL_LM")
+
+
+def merged(
+    model: Any, tokenizer: Any, adapter: str, strength: float, layers: list[int] | None
+) -> Any:
+    """`strength` scales a LoRA, and `layers` switches it on in those alone."""
+    import peft
+
+    with _explained(adapter):
+        _make_room_for_tokens(model, tokenizer, adapter)
+        tuned = peft.PeftModel.from_pretrained(model, adapter, strict_adapter_check="error")
+    if strength != 1 or layers is not None:
+        _turn_down(tuned, strength, layers)
+    tokens = torch.linspace(0, len(tokenizer) - 1, 8, device=model.device).long()[None]
+    with torch.no_grad():
+        before = tuned.eval()(tokens).logits.float()
+    _untie(model)
+    # In float64 the merged weights, and so the store's keys, are the same on every processor.
+    for name, parameter in tuned.named_parameters():
+        if "lora_" in name and parameter.device.type == "cpu":
+            parameter.data = parameter.data.double()
+    with _explained(adapter), torch.no_grad():
+        model = tuned.merge_and_unload()
+        moved = (model(tokens).logits.float() - before).norm() / before.norm()
+        if moved > max(1e-3, 32 * torch.finfo(model.dtype).eps):
+            raise ValueError("once merged into the weights, it gives other logits than PEFT does")
+    return model
+
+
+def _make_room_for_tokens(model: Any, tokenizer: Any, adapter: str) -> None:
+    """An adapter that added tokens has saved its larger embedding, or the rows of those tokens."""
+    from peft.utils import load_peft_weights
+
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    saved = {k: v for k, v in load_peft_weights(adapter, device="cpu").items() if f"{name}." in k}
+    whole = [len(v) for k, v in saved.items() if k.endswith(".weight") and "lora" not in k]
+    rows = whole[0] if whole else embedding.num_embeddings
+    if len(tokenizer) > rows:
+        raise ValueError(
+            f"its tokenizer has {len(tokenizer):,} tokens, and it saved no embedding for those "
+            f"past {rows:,}"
+        )
+    if rows > embedding.num_embeddings and not has_tokenizer(adapter):
+        raise ValueError("it adds tokens, and its folder has no tokenizer that knows them")
+    if rows != embedding.num_embeddings:
+        head = model.get_output_embeddings()
+        keys = " ".join(load_peft_weights(adapter, device="cpu"))
+        if head.weight is not embedding.weight and "lm_head." not in keys:
+            raise ValueError("it adds tokens, and saved no lm_head for them")
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def _untie(model: Any) -> None:
+    """A merge into a tied embedding would change the unembedding too, and the other way round."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if not any(isinstance(end, BaseTunerLayer | AuxiliaryTrainingWrapper) for end in ends):
+        return
+    for module in ends[1].modules():
+        if (weight := module._parameters.get("weight")) is not None:
+            module.weight = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _turn_down(tuned: Any, strength: float, layers: list[int] | None) -> None:
+    import peft
+
+    count = tuned.config.get_text_config().num_hidden_layers
+    if not math.isfinite(strength) or not set(layers or ()) <= set(range(count)):
+        raise JudgelabError(f"Use a finite strength, and adapter_layers from 0 to {count - 1}.")
+    settings = tuned.active_peft_config
+    if settings.peft_type != "LORA" or settings.use_dora or settings.modules_to_save:
+        raise JudgelabError("Only a plain LoRA adapter can be turned down. Load this one whole.")
+    for name, module in tuned.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            layer = next((int(part) for part in name.split(".") if part.isdigit()), None)
+            module.set_scale("default", strength if layers is None or layer in layers else 0)
+
+
+@contextmanager
+def _explained(adapter: str) -> Iterator[None]:
+    try:
+        yield
+    except JudgelabError:
+        raise
+    except (OSError, ValueError, RuntimeError, TypeError, AttributeError, KeyError) as error:
+        cause = str(error).splitlines()[0]
+        if "adapter keys" in cause:
+            cause = "the names of its weights do not match this model's modules"
+        raise JudgelabError(
+            f"Cannot put the adapter {adapter} on this model ({cause[:300]}). "
+            "Name a PEFT folder or hub id that was trained for it."
+        ) from None
