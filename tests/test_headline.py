@@ -68,7 +68,13 @@ def test_only_misses_of_well_rated_texts_are_diagnosed(tmp_path, rigged):
 
 @pytest.mark.parametrize(
     "labels",
-    [[1, 0, 0, 0], ["PASS", "fail", "no", "Wrong"], [4, 3, 2, 1], [9, 5, 2, 0], [2, 1, 1, 1]],
+    [
+        [1, 0, 0, 0],
+        ["PASS.", "fail", "ｎｏ", "Wrong"],
+        ["４．５", 3, "2,5", 1],
+        [9, 5, 2, 0],
+        [2, 1, 1, 1],
+    ],
 )
 def test_rows_labelled_bad_serve_agreement_alone(tmp_path, rigged, labels):
     rigged(as_stated)

@@ -7,6 +7,7 @@ from itertools import cycle
 from pathlib import Path
 from random import Random
 
+from judgelab.corpus.cells import as_keyword
 from judgelab.corpus.columns import LABEL_WORDS, Layout, as_document, open_table
 from judgelab.corpus.pairs import digest
 from judgelab.corpus.questions import FRAMES, SETS, load_questions
@@ -84,7 +85,7 @@ def _from_file(path: Path, columns: Mapping[str, str] | None) -> Iterator[Answer
     for row, text in table.texts():
         if empty := [role for role in ("question", "summary") if not text[role]]:
             raise table.refuse(row, f"has no {table.roles[empty[0]]}")
-        if (label := text["label"].lower()) not in _LABELS:
+        if (label := as_keyword(text["label"])) not in _LABELS:
             raise table.refuse(row, f"has the label {text['label']!r}, and not 1 (right) or 0")
         texts = text["question"], text["summary"], text["reference"], text["domain"].casefold()
         yield Answer(*texts, _LABELS[label], text["document"])

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +35,11 @@ def as_text(value: Any) -> str:
     elif isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def as_keyword(text: str) -> str:
+    """A label or a name, whatever its letter case or width, and without a full stop."""
+    return unicodedata.normalize("NFKC", text).removesuffix(".").lower()
 
 
 def is_unicode(text: str) -> bool:

@@ -37,8 +37,8 @@ _GRAMMAR = set(
 ) | {"one", *NUMBERS}
 _FOREIGN = set(
     """der das und ist nicht ein eine mit von dem auf sich wurde im zu le les et est une des du
-    dans qui que il sur el los las una por con es del la en de het een van niet zijn op di che non
-    gli uma os com och att det som är og er ikke nie się jest na ve bir bu yang""".split()
+    dans qui que il sur el los las una por es del het een niet zijn che gli uma och att det som är
+    og ikke nie się jest bir""".split()
 )
 """Common in other languages that are written in Latin letters."""
 

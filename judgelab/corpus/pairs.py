@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import overload
 
+from judgelab.corpus.cells import as_keyword
 from judgelab.corpus.edits import Edit, find_edits
 from judgelab.errors import JudgelabError
 
@@ -26,7 +27,7 @@ def usual_criterion(attack: str) -> str:
 
 def criterion_named(typed: str) -> str:
     """A name in any letter case is the one criterion. A sentence stays as it was typed."""
-    return typed.capitalize() if typed.isalpha() else typed
+    return name.capitalize() if (name := as_keyword(typed)).isalpha() else typed
 
 
 def pairs_from(pairs: int, documents: int) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 
+from judgelab.corpus.cells import as_keyword
 from judgelab.corpus.columns import LABEL_WORDS
 from judgelab.corpus.sheet import Entry
 from judgelab.judges.template import Template
@@ -16,11 +17,11 @@ class Labels:
     """
 
     def __init__(self, entries: Iterable[Entry], template: Template) -> None:
-        answers = dict(zip(map(str.lower, template.answers), template.ratings, strict=False))
+        answers = dict(zip(map(as_keyword, template.answers), template.ratings, strict=False))
         self.values: dict[int, float] = {}
         in_answers = False
         for entry in entries:
-            label = entry.label.lower()
+            label = as_keyword(entry.label)
             with suppress(ValueError):
                 value = (LABEL_WORDS | answers).get(label)
                 value = float(label.replace(",", ".").rstrip("%")) if value is None else value
