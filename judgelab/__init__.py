@@ -39,9 +39,10 @@ from judgelab.methods.trace import trace
 from judgelab.study import circuits, heads, stages
 from judgelab.study.bias_study import BiasStudy
 from judgelab.study.findings import share
-from judgelab.study.intervals import Estimate, argmax, recompute, resample, summarise
+from judgelab.study.intervals import DRAWS, Estimate, argmax, recompute, resample, summarise
 from judgelab.study.misses import plant_faults
 from judgelab.study.outputs import output_folder
+from judgelab.study.profiles import load_profile
 from judgelab.study.prose import account, say
 from judgelab.study.scorecard import by_paper, find_runs, scorecard, side_by_side
 from judgelab.study.study import Study
@@ -52,6 +53,7 @@ from judgelab.views.text import show_pair, with_tokens
 
 __all__ = [
     "ATTACKS",
+    "DRAWS",
     "REVIEW_ATTACKS",
     "TASKS",
     "Activations",
@@ -110,6 +112,7 @@ __all__ = [
     "load_facts",
     "load_judge",
     "load_pairs",
+    "load_profile",
     "load_task_pairs",
     "make_pairs",
     "output_folder",

@@ -20,7 +20,7 @@ from judgelab.methods.direction import Direction
 from judgelab.methods.failure import auc, predict_failure
 from judgelab.methods.geometry import geometry
 from judgelab.methods.score import score
-from judgelab.methods.strength import search_strength
+from judgelab.methods.strength import PARSED, search_strength
 from judgelab.methods.whole import rounded, whole
 from judgelab.study import bias_experiments as experiments
 from judgelab.study.base import BaseStudy
@@ -48,6 +48,7 @@ class BiasStudy(BaseStudy):
     """
 
     paper = "UJ"
+    DEEP, PARSED = DEEP, PARSED
 
     def __init__(
         self,
