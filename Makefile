@@ -53,7 +53,7 @@ bench: $(READY) ## Time the sweeps against other tools, and against their floor
 	$(BIN)/python benchmarks/speed.py
 
 publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder]
-	@$(BIN)/judgelab publish $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
+	@$(BIN)/python scripts/publish.py $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
 
 lock: $(BIN)/python ## Bring requirements.lock in line with pyproject.toml
 	$(BIN)/python -m pip install -q uv

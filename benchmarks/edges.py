@@ -12,7 +12,7 @@ import time
 import torch
 
 import judgelab as jl
-from judgelab.engine.edges import Numbering
+from judgelab.circuits.graph import Numbering
 
 PAIRS = 20
 

@@ -9,8 +9,8 @@ from random import Random
 
 import judgelab as jl
 from judgelab.corpus import questions, task_sets
-from judgelab.corpus.drills import graded_answers
-from judgelab.judges.pocket_multi import FORMATS
+from judgelab.training.items import graded_answers
+from judgelab.training.pocket_multi import FORMATS
 
 PAIRS, QUESTIONS = 150, 50
 

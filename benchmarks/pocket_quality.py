@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import judgelab as jl
-from judgelab.corpus.lessons import is_taught
+from judgelab.training.summaries import is_taught
 
 TUNING_ARTICLES = 33
 NEWS_ARTICLES = 40

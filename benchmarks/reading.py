@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 import judgelab as jl
-from judgelab.corpus.sheet import read_sheet
+from judgelab.auditing.sheet import read_sheet
 
 ARTICLES = jl.load_pairs().articles()
 WORDS = sorted({word for article in ARTICLES for word in article.document.split()})

@@ -22,9 +22,9 @@ from rivals import TAIL, Expert, Lens, Nnsight, Plain
 
 import judgelab as jl
 from judgelab.judges.interventions import Site
+from judgelab.judges.readout import expected_rating
 from judgelab.judges.template import load_template
 from judgelab.judges.tiny import tiny_tokenizer
-from judgelab.methods.metrics import expected_rating
 
 GPU = torch.cuda.is_available()
 SWEEPS = {

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 import judgelab as jl
-from judgelab.methods.steering import pushed, pushes
-from judgelab.methods.sweep import Runner
-from judgelab.study.bias_study import STEERED
+from judgelab.bias.steering import pushed, pushes
+from judgelab.bias.study import STEERED
+from judgelab.sweep.driver import Runner
 
 TOKENS, STRENGTHS, RUNS = 200, np.linspace(-200, 200, 64), 5
 

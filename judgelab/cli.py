@@ -1,35 +1,17 @@
-"""The `judgelab` command: arguments in, calls out."""
+"""The `judgelab` command: arguments in, calls out. A command's module is imported when it runs."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
 
-from judgelab.auditor import BelowTarget, audit, check_rate
-from judgelab.corpus.export import export_pairs
-from judgelab.corpus.writer import Writer
-from judgelab.errors import JudgelabError, is_full_disk
-from judgelab.judges.devices import DTYPES
-from judgelab.judges.train import ADAPTERS, train
-from judgelab.study.publish import publish
-from judgelab.study.runner import reproduce
-from judgelab.study.staging import fetch
-from judgelab.study.workspace import init, lab
+from judgelab.errors import BelowTarget, JudgelabError, is_full_disk
 
 ROLES = ("document", "summary", "question", "answer", "reference", "corrupted")
 DEFAULT = "default: %(default)s"
 DATA_HELP = "a folder of public sets, such as cnndm/ and sst5/, in place of the hub"
-
-
-def _audit(fail_under: float | None, **options: Any) -> None:
-    columns = {role: options.pop(f"{role}_column") for role in ROLES}
-    report = audit(**options, columns=columns)
-    print(report)
-    if report.folder:
-        print(f"The report is {report.folder / 'report.html'}")
-    check_rate(report, fail_under)
 
 
 def _rate(text: str) -> float:
@@ -41,7 +23,7 @@ def _rate(text: str) -> float:
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
-    parser.add_argument("--dtype", help=" or ".join(DTYPES))
+    parser.add_argument("--dtype", help="float32, float16, bfloat16 or float64")
 
 
 def _audit_parser(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +43,7 @@ def _audit_parser(parser: argparse.ArgumentParser) -> None:
     columns = parser.add_argument_group("to name columns that have unusual names")
     for role in ROLES:
         columns.add_argument(f"--{role}-column", metavar="NAME")
-    parser.set_defaults(call=_audit)
+    parser.set_defaults(call="auditing.command:run_audit")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--workers", type=int, help="spread documents over this many Ray workers")
     run.add_argument("--ray", metavar="ADDRESS", help="join this Ray cluster, and start none here")
     _add_device(run)
-    run.set_defaults(call=reproduce)
+    run.set_defaults(call="study.runner:reproduce")
 
     stage = commands.add_parser(
         "fetch", help="download a profile's models and data, for offline use"
@@ -90,13 +72,13 @@ def _parser() -> argparse.ArgumentParser:
     stage.add_argument("--profile", default="laptop", help="as for reproduce")
     stage.add_argument("--judge", help="in place of the profile's judges")
     stage.add_argument("--pairs", help="more public sets, such as xsum")
-    stage.set_defaults(call=fetch)
+    stage.set_defaults(call="study.workspace:fetch")
 
     _audit_parser(commands.add_parser("audit", help="report on your judge, from your file"))
 
     start = commands.add_parser("init", help="copy the notebooks and the manual to a folder")
     start.add_argument("folder", type=Path)
-    start.set_defaults(call=init)
+    start.set_defaults(call="study.workspace:init")
 
     pairs = commands.add_parser("pairs", help="write a pair file, by rule or with a language model")
     pairs.add_argument(
@@ -118,35 +100,27 @@ def _parser() -> argparse.ArgumentParser:
     model = pairs.add_argument_group("to have a language model write the errors")
     model.add_argument("--model", help="its name on the server, such as gpt-4o")
     model.add_argument("--base-url", help="an OpenAI-compatible server (default: OpenAI's)")
-    model.add_argument("--temperature", type=float, default=Writer.temperature, help=DEFAULT)
-    model.add_argument("--tries", type=int, default=Writer.tries, help=f"for each pair; {DEFAULT}")
-    pairs.set_defaults(call=export_pairs)
+    model.add_argument("--temperature", type=float, default=0.7, help=DEFAULT)
+    model.add_argument("--tries", type=int, default=3, help=f"for each pair; {DEFAULT}")
+    pairs.set_defaults(call="attacks.command:export_pairs")
 
     tune = commands.add_parser("train", help="train the bundled adapters; a stopped run goes on")
-    tune.add_argument("--adapter", help=f"{' or '.join(ADAPTERS)} (default: both)")
+    tune.add_argument("--adapter", help="pocket or pocket-multi (default: both)")
     tune.add_argument("--data", help=DATA_HELP)
     tune.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
     tune.add_argument("--steps", type=int, help="default: the adapter's recipe")
-    tune.set_defaults(call=train)
+    tune.set_defaults(call="training.command:train")
 
     jupyter = commands.add_parser("lab", help="open JupyterLab on the notebooks")
     jupyter.add_argument("options", nargs="*", help="for JupyterLab, after --")
-    jupyter.set_defaults(call=lab)
-
-    refresh = commands.add_parser("publish", help="refresh the committed notebooks and figures")
-    refresh.add_argument("--profile", default="laptop", help="laptop (default), small or paper")
-    refresh.add_argument("--data", help=DATA_HELP)
-    refresh.add_argument(
-        "--nb", dest="notebooks", help="renew only these; under laptop, a whole paper's"
-    )
-    refresh.set_defaults(call=publish)
+    jupyter.set_defaults(call="study.workspace:lab")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
-        options.pop("call")(**options)
+        resolve_name(f"judgelab.{options.pop('call')}")(**options)
     except JudgelabError as error:
         print(f"judgelab: {error}", file=sys.stderr)
         return 3 if isinstance(error, BelowTarget) else 1

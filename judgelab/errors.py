@@ -13,3 +13,7 @@ class JudgelabError(ValueError):
 
 def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+class BelowTarget(JudgelabError):
+    """The detection rate is under `fail_under`. The report has been written."""

@@ -7,7 +7,7 @@ from hypothesis import settings
 from synthetic import GOOD
 
 import judgelab as jl
-from judgelab.corpus.tasks import Item
+from judgelab.corpus.public import Item
 from judgelab.judges.template import load_template
 from judgelab.judges.tiny import tiny_model, tiny_tokenizer
 from judgelab.study import outputs

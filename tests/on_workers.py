@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 import judgelab as jl
-from judgelab.engine.edges import Numbering
-from judgelab.methods import cluster
+from judgelab.circuits.graph import Numbering
 from judgelab.methods import score as scoring
-from judgelab.methods.sweep import Method, sweep
+from judgelab.sweep import cluster
+from judgelab.sweep.driver import Method, sweep
 
 folder, judge = Path(sys.argv[1]), jl.load_judge("tiny")
 pairs, driver = jl.load_pairs().sample(12, 6), os.getpid()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import judgelab as jl
-from judgelab.study.intervals import DRAWS
+from judgelab.study.bootstrap import DRAWS
 from judgelab.study.runner import find_notebooks, paper_of
 
 PAIRS = jl.load_pairs()

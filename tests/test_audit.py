@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import judgelab as jl
+from judgelab.auditing import findings
+from judgelab.auditing.generation import with_rationales
 from judgelab.cli import main
-from judgelab.methods.emitted import rated
-from judgelab.methods.rationale import with_rationales
-from judgelab.study import findings
+from judgelab.methods.score import rated
 from judgelab.study.runner import find_notebooks
 
 NASTY = "<script>alert(1)</script> {braces} {{ 7 * 191 }} <s> <img src=http://localhost/x>"

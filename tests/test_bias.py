@@ -13,14 +13,14 @@ from scipy.stats import spearmanr, wasserstein_distance
 from sklearn.metrics import roc_auc_score
 
 import judgelab as jl
-from judgelab.methods import strength
-from judgelab.methods.activations import described
-from judgelab.methods.estimators import FAMILIES, Evidence, geometric_median
-from judgelab.methods.sweep import COMPUTED, STORED
-from judgelab.store import shipped
-from judgelab.store.shards import Store
-from judgelab.study import bias_experiments
+from judgelab.bias import experiments as bias_experiments
+from judgelab.bias import steering as strength
+from judgelab.bias.activations import described
+from judgelab.bias.directions import FAMILIES, Evidence, geometric_median
 from judgelab.study.profiles import load_profile
+from judgelab.sweep import store as shipped
+from judgelab.sweep.driver import COMPUTED, STORED
+from judgelab.sweep.store import Store
 
 CUES = jl.load_cues()
 PAIRS = jl.cue_pairs(jl.load_answers(), [CUES[name] for name in ("bandwagon-", "prestige-")])
@@ -234,7 +234,7 @@ def test_tables_ship_without_activations_and_are_checked(study, cache, tmp_path,
     live, folder = study.scores, tmp_path / "shipped"
     shipped.ship(Store(cache), "a note", folder)
     (path,) = folder.glob("*.parquet")
-    monkeypatch.setattr(shipped, "FOLDER", folder)
+    monkeypatch.setattr(shipped, "SHIPPED", folder)
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "empty"))
     reader = jl.BiasStudy(study.profile, study.judge)
     pd.testing.assert_frame_equal(reader.scores, live)

@@ -8,9 +8,9 @@ import pytest
 from synthetic import around, functions_of
 
 import judgelab as jl
-from judgelab.methods.activations import described
-from judgelab.methods.strength import PARSED
-from judgelab.study.intervals import DRAWS
+from judgelab.bias.activations import described
+from judgelab.bias.steering import PARSED
+from judgelab.study.bootstrap import DRAWS
 from judgelab.study.profiles import load_profile
 
 ROWS = described(jl.cue_pairs(jl.load_answers()))

@@ -9,9 +9,9 @@ from scipy.stats import rankdata
 from synthetic import around, functions_of
 
 import judgelab as jl
-from judgelab.engine.edges import Edge
-from judgelab.study import circuits
-from judgelab.study.intervals import DRAWS
+from judgelab.circuits import controls as circuits
+from judgelab.circuits.graph import Edge
+from judgelab.study.bootstrap import DRAWS
 from judgelab.study.profiles import load_profile
 
 FORMATS = pd.DataFrame({"format": ["rating", "true-false"], "clean": [5, 1.0], "corrupt": [1, 0.0]})

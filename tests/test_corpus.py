@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import judgelab as jl
 from judgelab.corpus.pairs import find_edits
-from judgelab.corpus.recall import recall_pairs
+from judgelab.study.summaries import recall_pairs
 
 SAMPLE = jl.load_pairs(control=True)
 texts = st.lists(st.sampled_from([*"ab .,'\né$", "the ", "cat ", "3,000"]), max_size=14).map(

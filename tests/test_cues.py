@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import judgelab as jl
+from judgelab.bias.activations import described
+from judgelab.bias.answers import sample_answers
 from judgelab.corpus import public, questions
-from judgelab.corpus.answers import sample_answers
-from judgelab.corpus.drills import Drills
-from judgelab.methods.activations import described
+from judgelab.training.items import Drills
 
 ANSWERS, CUES = jl.load_answers(), jl.load_cues()
 TABLE = described(jl.cue_pairs(ANSWERS, unseen=["History", "computing"]))

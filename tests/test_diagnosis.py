@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import judgelab as jl
-from judgelab.engine.faults import Fault, Faulty
-from judgelab.methods.diagnosis import calibrate, diagnose
-from judgelab.methods.signals import Signals, signals
-from judgelab.study import misses
+from judgelab.auditing import diagnosis as misses
+from judgelab.auditing.diagnosis import calibrate, diagnose
+from judgelab.auditing.signals import Fault, Faulty, Signals, signals
 
 
 def synthetic(*groups):

@@ -15,19 +15,10 @@ from hypothesis import strategies as st
 from transformers import AttentionInterface
 
 import judgelab as jl
-from judgelab.engine.edges import (
-    ACROSS,
-    INPUTS,
-    SPANS,
-    Edge,
-    Numbering,
-    is_edge,
-    nodes,
-    place,
-    reached,
-)
-from judgelab.methods.circuit import Search
-from judgelab.methods.edges import UNEQUAL, Follower
+from judgelab.circuits.circuit import Search
+from judgelab.circuits.graph import ACROSS, INPUTS, SPANS, Edge, Numbering, is_edge, reached
+from judgelab.circuits.scores import UNEQUAL, Follower
+from judgelab.judges.interventions import nodes, place
 
 NODES = nodes(3, 4)
 EVERY = [
@@ -193,7 +184,7 @@ def test_cutting_one_edge_from_the_full_circuit_is_patching_it(rater, reviews):
 
 
 def test_dropping_what_no_embedding_reaches_changes_no_output(rater, reviews, monkeypatch):
-    from judgelab.engine import patching
+    from judgelab.circuits import patching
 
     follower = Follower(rater)
     run, outputs = follower.run(reviews[1]), set()

@@ -10,10 +10,10 @@ import torch
 from conftest import FAMILIES
 
 import judgelab as jl
+from judgelab.circuits.graph import Edge, Numbering
 from judgelab.engine import Hooks, Replay
-from judgelab.engine.architectures import Blocks
-from judgelab.engine.edges import Edge, Numbering
-from judgelab.methods.sweep import COMPUTED
+from judgelab.engine.families import Blocks
+from judgelab.sweep.driver import COMPUTED
 
 DIRECTION = jl.Direction("planted", 1, np.random.RandomState(0).normal(size=32))
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import judgelab as jl
-from judgelab.engine.tails import can_fuse
+from judgelab.engine.attention import can_fuse
 
 aten = torch.ops.aten
 STAND_INS = {

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import judgelab as jl
 from judgelab.cli import main
+from judgelab.files import write_csv
 from judgelab.paths import ROOT
 
 
@@ -57,7 +58,7 @@ def test_an_audits_pairs_load_back_with_the_same_texts(tmp_path_factory, tokeniz
     pd.DataFrame([row]).to_json(folder / "a.json", orient="records")
     texts = [(p.document, p.summary, p.corrupted) for p in jl.load_pairs(folder / "a.json")]
     table = pd.DataFrame(texts, columns=list(row)).assign(pair_id="1", clean_emitted=5, outcome="")
-    jl.files.write_csv(table, folder / "pairs.csv", "utf-8-sig")
+    write_csv(table, folder / "pairs.csv", "utf-8-sig")
     assert [
         (p.document, p.summary, p.corrupted) for p in jl.load_pairs(folder / "pairs.csv")
     ] == texts

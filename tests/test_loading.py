@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
 
 import judgelab as jl
+from judgelab.auditing.generation import with_rationales
 from judgelab.judges.tiny import tiny_model
-from judgelab.methods.rationale import with_rationales
+from judgelab.paths import DATA
 
 RANDOM = {"init_lora_weights": False, "task_type": "CAUSAL_LM"}
 
@@ -203,7 +204,7 @@ def test_a_gpu_that_torch_cannot_use_is_named_and_stops_a_large_judge(tmp_path, 
 
 
 def test_profiles_and_studies_take_a_dtype(tmp_path):
-    smoke = (jl.paths.DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
+    smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
     (tmp_path / "a.toml").write_text(f'dtype = "bfloat16"\ndevice = "cpu"\n{smoke}')
     for kind in (jl.Study, jl.TaskStudy, jl.BiasStudy):
         assert kind(tmp_path / "a.toml").judge.model.dtype == torch.bfloat16

@@ -19,8 +19,8 @@ import judgelab as jl
 from judgelab.cli import main
 from judgelab.corpus import public
 from judgelab.engine import replay
-from judgelab.store.shards import read_table, write_table
 from judgelab.study.runner import reproduce
+from judgelab.sweep.store import read_table, write_table
 
 KILLED = """
 import os, signal, judgelab as jl
@@ -92,7 +92,7 @@ def test_batches_shrink_until_they_fit_and_change_nothing(judge, pairs, tmp_path
         return run(steps, tree, jobs, part)
 
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "halved"))
-    monkeypatch.setattr("judgelab.engine.budget.SMALLEST", 1)
+    monkeypatch.setattr("judgelab.engine.batches.SMALLEST", 1)
     monkeypatch.setattr(replay, "run_batch", lambda *a: short_of_memory(*a, room=40))
     found = jl.trace(judge, pairs, "window", min_gap=0)
     assert max(sizes) > 40
@@ -125,7 +125,7 @@ def test_rounding_is_measured_against_float32_and_shown(pairs, monkeypatch):
     edit = jl.Intervention(jl.Site(0, "mlp", -1), "replace", torch.ones(half.width))
     assert jl.rounding_noise(half.with_edits(edit), pairs[0]).rating[0] < 0.1
     assert "In bfloat16, rounding moved" in repr(study := jl.Study("smoke", half))
-    monkeypatch.setattr("judgelab.study.base.rounding_noise", None)  # it is measured once
+    monkeypatch.setattr("judgelab.study.study.rounding_noise", None)  # it is measured once
     assert "In bfloat16, rounding moved" in study._repr_html_()
     assert "rounding" not in repr(jl.Study("smoke", same))
 

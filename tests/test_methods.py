@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import judgelab as jl
-from judgelab.methods.metrics import effect, why_dropped
+from judgelab.judges.readout import effect, why_dropped
 
 LABELS = {"pair_id", "document_id", "attack", "criterion"}
 

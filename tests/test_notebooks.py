@@ -18,8 +18,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 import judgelab as jl
 from judgelab.cli import main
 from judgelab.paths import DATA, ROOT
-from judgelab.study.lanes import in_lanes
-from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
+from judgelab.study.runner import find_notebooks, in_lanes, reproduce, run_notebooks
 from judgelab.study.runs import read_verdicts
 from judgelab.study.scorecard import CLAIMS
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import judgelab as jl
-from judgelab.corpus import sheet as sheets
-from judgelab.corpus.sheet import read_sheet
-from judgelab.judges.probes import Probes, attacks_for
-from judgelab.judges.rubric import load_rubric, usual_rubric
+from judgelab.auditing import sheet as sheets
+from judgelab.auditing.probes import Probes, attacks_for
+from judgelab.auditing.rubric import load_rubric, usual_rubric
+from judgelab.auditing.sheet import read_sheet
 from judgelab.judges.tiny import tiny_tokenizer
 
 ROWS = pd.DataFrame(

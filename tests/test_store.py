@@ -7,7 +7,8 @@ import pytest
 
 import judgelab as jl
 from judgelab.methods import score as scoring
-from judgelab.store import shards, shipped
+from judgelab.sweep import store as shards
+from judgelab.sweep import store as shipped
 
 
 def computed(table):
@@ -120,7 +121,7 @@ def test_a_shipped_table_is_used_only_if_a_live_pair_matches(judge, pairs, cache
     folder = cache.parent / "results"
     live = jl.score(judge, pairs)
     shipped.ship(shards.Store(cache), "a test", folder)
-    monkeypatch.setattr(shipped, "FOLDER", folder)
+    monkeypatch.setattr(shipped, "SHIPPED", folder)
 
     def with_empty_store(name):
         monkeypatch.setenv("JUDGELAB_CACHE", str(cache.parent / name))

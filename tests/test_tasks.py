@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import judgelab as jl
+from judgelab.circuits.tasks import match
 from judgelab.corpus import questions, task_sets
-from judgelab.corpus.drills import Drills, graded_answers
-from judgelab.corpus.public import is_held_out
-from judgelab.corpus.tasks import Item, match
-from judgelab.judges import pocket_multi
-from judgelab.judges.lora import Recipe, fit
+from judgelab.corpus.public import Item, is_held_out
 from judgelab.study.profiles import load_profile
+from judgelab.training import pocket_multi
+from judgelab.training.items import Drills, graded_answers
+from judgelab.training.lora import Recipe, fit
 
 ROWS = [("The soup was hot", "It was fine, really", "It was awful, really", 4, 2)]
 QUESTIONS = [questions.Question(f"What is {n}?", f"word{n}", ("other", "else")) for n in "abc"]

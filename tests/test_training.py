@@ -9,11 +9,10 @@ import torch
 from transformers import AttentionInterface
 
 import judgelab as jl
-from judgelab.corpus.lessons import make_lesson
 from judgelab.corpus.news import load_news
-from judgelab.judges import pocket
-from judgelab.judges.lora import Recipe, fit
-from judgelab.judges.packing import tree_attention
+from judgelab.training import pocket
+from judgelab.training.lora import Recipe, fit, tree_attention
+from judgelab.training.summaries import make_lesson
 
 ARTICLES = jl.load_pairs().articles()[:6]
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import judgelab as jl
-from judgelab.engine.edges import Edge, place
-from judgelab.methods.groups import Groups
-from judgelab.store import shipped
-from judgelab.store.shards import Store
-from judgelab.study import circuits
+from judgelab.circuits import controls as circuits
+from judgelab.circuits.graph import Edge
+from judgelab.judges.interventions import place
+from judgelab.methods.ablation import Groups
+from judgelab.sweep import store as shipped
+from judgelab.sweep.store import Store
 
 NODES = ["m0", "a1.2", "m2"]
 both_engines = pytest.mark.parametrize("engine", ["replay", "hooks"])
@@ -180,7 +181,7 @@ def test_shipped_edge_scores_are_used_only_if_a_pair_matches(judge, reviews, tmp
 
     assert source("first") == "computed here"
     shipped.ship(Store.default(), "a command", folder)
-    monkeypatch.setattr(shipped, "FOLDER", folder)
+    monkeypatch.setattr(shipped, "SHIPPED", folder)
     assert source("second").startswith("read from the shipped table (a command)")
     (path,) = folder.glob("edges-*")
     table = pd.read_parquet(path)

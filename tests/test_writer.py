@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import judgelab as jl
+from judgelab.attacks.writer import BadReply, checked
 from judgelab.cli import main
-from judgelab.corpus.writer import BadReply, checked
 
 SUMMARY = "The ferry left on Monday with 40 people."
 

@@ -1,1 +1,1 @@
-"""Pairs of summaries: their types, readers and attacks."""
+"""Pairs, the one table reader, and the public sets."""

@@ -1,12 +1,13 @@
 """`load_pairs`: pairs from the sample corpus, a public news set, or the user's files."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from judgelab.corpus.attacks import CONTROL, Attack, choose_attacks, make_pairs
+from judgelab.attacks.attack import CONTROL, Attack, choose_attacks, make_pairs
 from judgelab.corpus.cells import BadRow
 from judgelab.corpus.columns import Layout, NotUnicode, open_table
 from judgelab.corpus.edits import respaced
@@ -22,6 +23,7 @@ from judgelab.corpus.pairs import (
 )
 from judgelab.corpus.tables import SUFFIXES
 from judgelab.errors import JudgelabError
+from judgelab.files import replacing
 from judgelab.paths import DATA
 
 SAMPLE = DATA / "corpus/articles.jsonl"
@@ -201,3 +203,24 @@ def _identified(pairs: list[Pair]) -> list[Pair]:
         replace(p, id=names.new(p.id), document_id=first.setdefault(p.document, p.document_id))
         for p in pairs
     ]
+
+
+_OF_A_PROMPT = ("fields", "rationales")
+
+
+def check_target(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".jsonl", ".json"):
+        raise JudgelabError(f"Pairs are written as JSON. End {path.name} in .jsonl or .json.")
+    if path.exists() and not overwrite:
+        raise JudgelabError(f"{path} exists. Name another file, or pass --overwrite.")
+
+
+def save_pairs(pairs: Pairs, path: str | Path, made_by: str = "", overwrite: bool = False) -> None:
+    """Write a file that `load_pairs` reads, whole or not at all. `made_by` goes in each row."""
+    path = Path(path).expanduser()
+    check_target(path, overwrite)
+    saved = ({k: v for k, v in asdict(pair).items() if k not in _OF_A_PROMPT} for pair in pairs)
+    rows = [json.dumps(row | {"made_by": made_by}) for row in saved]
+    text = "\n".join(rows) if path.suffix.lower() == ".jsonl" else "[\n" + ",\n".join(rows) + "\n]"
+    with replacing(path) as draft:
+        draft.write_text(f"{text}\n", encoding="utf-8")

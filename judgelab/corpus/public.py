@@ -1,7 +1,10 @@
 """Public data sets, from a local folder or from the hub. Both give rows in the hub's form."""
 
+from __future__ import annotations
+
 import csv
 import json
+import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ from typing import Any
 from judgelab.corpus.pairs import digest
 from judgelab.errors import JudgelabError
 from judgelab.files import save_json
+from judgelab.paths import DATA
 
 Row = dict[str, Any]
 ROWS = 10_000
@@ -82,3 +86,34 @@ def json_lines(path: Path) -> list[Row]:
 def is_held_out(text: str) -> bool:
     """A fifth of every set is kept from pocket-multi. Copies of a text fall on one side."""
     return int(digest(text), 16) % 5 == 0
+
+
+TASKS: dict[str, dict[str, str]] = tomllib.loads((DATA / "tasks.toml").read_text(encoding="utf-8"))
+
+
+def task_named(name: str) -> str:
+    if (task := str(name).strip().lower()) not in TASKS:
+        raise JudgelabError(f"Unknown task {name!r}. Use one of {', '.join(TASKS)}.")
+    return task
+
+
+@dataclass(frozen=True)
+class Item:
+    """A text to judge, with its label from 1 (worst) to 5 (best)."""
+
+    task: str
+    context: str
+    text: str
+    label: float
+
+    @property
+    def content(self) -> str:
+        """What goes into the prompt."""
+        heads = TASKS[self.task]
+        context = f"{heads['context']}: {self.context}\n" if self.context else ""
+        return f"{context}{heads['text']}: {self.text}"
+
+    @property
+    def document(self) -> str:
+        """What items that must not be split have in common."""
+        return self.context or self.text

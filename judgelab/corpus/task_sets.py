@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from judgelab.corpus.public import Row, Source, cells, is_held_out
-from judgelab.corpus.tasks import Item
+from judgelab.corpus.public import Item, Row, Source, cells, is_held_out
 
 _INFERENCE = ["entailment", "neutral", "contradiction"]
 _STARS = ["very negative", "negative", "neutral", "positive", "very positive"]

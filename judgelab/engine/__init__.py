@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 
-from judgelab.engine.architectures import can_replay
+from judgelab.engine.families import can_replay
 from judgelab.engine.hooks import Hooks
 from judgelab.engine.interface import Engine
 from judgelab.engine.replay import Replay

@@ -1,12 +1,21 @@
-"""Attention for prompts that are read as one sequence, and the keys and values that it leaves."""
+"""Attention for one sequence, and for a batch of tails that share their prompts' keys and values.
 
+A tail attends to three stretches: the nodes that all the prompts share, the rest of its own prompt,
+and itself. The first is by far the longest. A fused kernel takes it for all rows at once, and it
+then counts as one key: its score is its log-sum-exp, and its value is its output.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from judgelab.engine.tensors import sent, widened
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which is compiled anew for every length of prompt."""
@@ -85,3 +94,115 @@ class Sight:
             )
             parts += [attend(q[:, :, cut:], k, v, self._biases[window])] if cut < tail else []
         return torch.cat([part.transpose(1, 2) for part in parts], 1)
+
+
+def can_fuse(like: Tensor, size: int) -> bool:
+    """Whether a kernel gives the log-sum-exp, for this device and dtype, and heads of `size`."""
+    if like.is_cuda:
+        suits = like.dtype.itemsize == 2 and size % 8 == 0 and size <= 256
+        return suits and _is_ampere(like) and torch.backends.cuda.is_flash_attention_available()
+    return like.is_cpu and like.dtype.itemsize >= 4
+
+
+def _is_ampere(like: Tensor) -> bool:
+    """Or newer. Older GPUs have no FlashAttention, and no bfloat16 product that ends in float32."""
+    return torch.cuda.get_device_capability(like.device) >= (8, 0)
+
+
+class Tails:
+    """A row holds one tail of `length` tokens for each of the `prefixes`, side by side.
+
+    A prefix is the nodes of a tree that come before its tail.
+    """
+
+    def __init__(self, prefixes: Sequence[list[int]], length: int, like: Tensor, size: int) -> None:
+        self.starts = np.array([len(nodes) for nodes in prefixes])
+        self.nodes = np.zeros((len(prefixes), self.starts.max()), np.int64)
+        for row, nodes in zip(self.nodes, prefixes, strict=True):
+            row[: len(nodes)] = nodes
+        self.length, self.device, self.fused = length, like.device, can_fuse(like, size)
+        self._layouts: dict[int | None, tuple[int, Tensor, Tensor]] = {}
+
+    def _layout(self, window: int | None) -> tuple[int, Tensor, Tensor]:
+        """How many nodes are shared, each prompt's other nodes, and what to add to the scores."""
+        if window not in self._layouts:
+            places, reach = np.arange(self.nodes.shape[1]), self.nodes.shape[1] + self.length
+            narrow = window is not None and window < reach
+            reach = min(reach, window or reach)
+            shared = int((self.nodes == places).all(0).sum()) if self.fused and not narrow else 0
+            first = max(shared, self.starts.min() - reach)
+            steps, ahead = (
+                np.arange(self.length)[:, None],
+                self.starts[:, None, None] - places[first:],
+            )
+            own = np.tile(steps - steps.T, (len(ahead), 1, 1))
+            distances = np.concatenate([np.where(ahead > 0, ahead + steps, -1), own], -1)
+            bias = np.where((distances >= 0) & (distances < reach), 0, -np.inf).astype(np.float32)
+            self._layouts[window] = (
+                shared,
+                sent(self.nodes[:, first:], self.device),
+                sent(bias[:, None, None], self.device),
+            )
+        return self._layouts[window]
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        memory: Memory | None,
+    ) -> Tensor:
+        """As `Sight.attend`, but `memory` holds the tree and stays as it is."""
+        assert memory and memory.keys is not None and memory.values is not None
+        shared, nodes, bias = self._layout(window)
+        (rows, _, heads, size), groups, (prompts, between) = q.shape, k.shape[2], nodes.shape
+
+        def grouped(part: Tensor) -> Tensor:
+            """[groups, prompts, rows, a group's heads, positions, size]"""
+            return part.view(rows, prompts, self.length, groups, -1, size).permute(3, 1, 0, 4, 2, 5)
+
+        q, k, v = (grouped(part.contiguous()).contiguous() for part in (q, k, v))
+        by_prompt, by_row = groups * prompts, groups * prompts * rows
+        scores = [_products(q.view(by_row, -1, size), k.view(by_row, -1, size))]
+        if between:
+            keys, values = (part[:, nodes].flatten(0, 1) for part in (memory.keys, memory.values))
+            scores.insert(0, _products(q.view(by_prompt, -1, size), keys))
+        together = torch.cat([part.view(*q.shape[:-1], -1) for part in scores], -1)
+        together = torch.add(bias, together, alpha=scale)
+        if shared:
+            summed, on_shared = _fused(q.view(groups, -1, size), memory.at(slice(shared)), scale)
+            together = torch.cat([together, on_shared.reshape(*q.shape[:-1], 1)], -1)
+
+        weights = together.softmax(-1).to(q.dtype)
+        own = weights[..., between : between + self.length].reshape(by_row, -1, self.length)
+        v = v.view(by_row, -1, size)
+        out = own * v if self.length == 1 else own @ v
+        if between:
+            out.view(by_prompt, -1, size).baddbmm_(
+                weights[..., :between].flatten(2, 4).flatten(0, 1), values
+            )
+        if shared:
+            out.view(groups, -1, size).addcmul_(summed, weights[..., -1:].flatten(1, 4))
+        return out.view_as(q).permute(2, 1, 4, 0, 3, 5).reshape(rows, -1, heads, size)
+
+
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """In float32 or wider: 16 bits are too coarse for a score, and can overflow."""
+    if q.is_cuda and q.dtype.itemsize == 2 and _is_ampere(q):
+        return torch.bmm(q, k.mT, out_dtype=torch.float32)
+    return widened(q) @ widened(k).mT
+
+
+def _fused(q: Tensor, memory: Memory, scale: float) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of each query in [groups, queries, size]."""
+    assert memory.keys is not None and memory.values is not None
+    ops = torch.ops.aten
+    kernel = (
+        ops._scaled_dot_product_flash_attention_for_cpu
+        if q.is_cpu
+        else ops._scaled_dot_product_flash_attention
+    )
+    out, sums, *_ = kernel(q[None], memory.keys[None], memory.values[None], scale=scale)
+    return out[0], sums[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from judgelab.engine.answers import Answers
-from judgelab.engine.architectures import soft_capped
+from judgelab.engine.families import soft_capped
 from judgelab.engine.gradients import scaled_backward
 from judgelab.engine.interface import Measure, Reading, Variant
 from judgelab.engine.lasting import Lasting

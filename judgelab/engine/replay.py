@@ -18,14 +18,12 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
-from judgelab.engine.attention import Memory, Sight
-from judgelab.engine.batches import Job, run_batch
-from judgelab.engine.budget import Budget
+from judgelab.engine.attention import Memory, Sight, can_fuse
+from judgelab.engine.batches import Budget, Job, run_batch
 from judgelab.engine.gradients import scaled_backward
 from judgelab.engine.interface import Measure, Reading, Variant
 from judgelab.engine.prefixes import Prefixes
 from judgelab.engine.steps import Steps, step_of
-from judgelab.engine.tails import can_fuse
 from judgelab.engine.tensors import sent, widened
 from judgelab.engine.tree import Tree, TreeReading
 from judgelab.judges.interventions import PARTS

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from judgelab.engine.answers import Answers
-from judgelab.engine.architectures import Blocks
-from judgelab.engine.attention import Memory, Sight
+from judgelab.engine.attention import Memory, Sight, Tails
+from judgelab.engine.families import Blocks
 from judgelab.engine.lasting import Lasting, Places
-from judgelab.engine.tails import Tails
 from judgelab.judges.interventions import PARTS, Intervention
 from judgelab.judges.judge import Judge
 

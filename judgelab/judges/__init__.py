@@ -1,1 +1,1 @@
-"""Load a model, build its prompt, find its answer tokens, train an adapter."""
+"""Load a model, and turn texts into a prompt pair and a readout."""

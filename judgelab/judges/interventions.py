@@ -1,6 +1,8 @@
 """An intervention is data: a site and an action. Engines run them, and a judge can carry some."""
 
 from dataclasses import dataclass
+from functools import cache
+from math import inf
 from typing import Literal, Protocol
 
 import numpy as np
@@ -58,3 +60,24 @@ class Steering(Protocol):
     def layer(self) -> int: ...
     @property
     def vector(self) -> np.ndarray: ...
+
+
+EMBED, LOGITS = "embed", "logits"
+
+
+@cache
+def place(node: str) -> tuple[float, int | None]:
+    """A node's layer and head. The embedding is in layer -1, and the logits are above all."""
+    if node in (EMBED, LOGITS):
+        return (-1 if node == EMBED else inf), None
+    layer, _, head = node[1:].partition(".")
+    return int(layer), int(head) if head else None
+
+
+def node_at(layer: int, head: int | None = None) -> str:
+    return f"m{layer}" if head is None else f"a{layer}.{head}"
+
+
+def nodes(layers: int, heads: int) -> list[str]:
+    """All of them, in the order they run."""
+    return [EMBED, *(node_at(n, h) for n in range(layers) for h in (*range(heads), None)), LOGITS]

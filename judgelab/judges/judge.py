@@ -12,14 +12,13 @@ from typing import Any
 import torch
 
 from judgelab.corpus.pairs import Pair, digest
-from judgelab.corpus.tasks import Item
+from judgelab.corpus.public import Item
 from judgelab.errors import JudgelabError
 from judgelab.judges.devices import describe_device, dtype_name
 from judgelab.judges.fingerprint import settings_of, weights_hash
-from judgelab.judges.formats import load_format
 from judgelab.judges.interventions import LAST, PARTS, Intervention, Site, Steering
 from judgelab.judges.prompts import Prompt, Prompter
-from judgelab.judges.template import Template, load_template
+from judgelab.judges.template import Template, load_format, load_template
 
 
 class PromptTooLong(JudgelabError):

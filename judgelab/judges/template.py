@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from judgelab.corpus.public import TASKS
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
@@ -120,3 +121,18 @@ def read_template(
         raise JudgelabError(
             f"The template {path} is malformed: {error}. Start from {model}."
         ) from None
+
+
+FORMATS = DATA / "formats"
+
+
+def load_format(source: str | Path | Template, chat: bool) -> Template:
+    """A bundled format by name, or the user's own by path, with the tasks as its criteria.
+
+    Its cue starts the reply of a `chat` model, and else a new line.
+    """
+    form = load_template(source, FORMATS)
+    if form.examples and not chat:
+        raise JudgelabError("A format with examples needs a chat judge. Put them in its prompt.")
+    criteria = {name: task["definition"] for name, task in TASKS.items()} | form.criteria
+    return replace(form, criteria=criteria, chat=chat, cue="\n" * (not chat) + form.cue)

@@ -1,1 +1,1 @@
-"""One file per method: a judge and pairs in, a tidy DataFrame out."""
+"""A judge and pairs in, a table out: one file for each method."""

@@ -7,10 +7,10 @@ import pandas as pd
 from judgelab.corpus.pairs import Pair
 from judgelab.engine import ENGINES, choose_engine
 from judgelab.judges.judge import Judge
+from judgelab.judges.readout import finite
 from judgelab.methods.ablation import Head, checked_heads
 from judgelab.methods.alignment import anchors
-from judgelab.methods.metrics import finite
-from judgelab.methods.sweep import LABELS, labelled
+from judgelab.sweep.driver import LABELS, labelled
 
 
 def attention(judge: Judge, pair: Pair, heads: Iterable[Head] | None = None) -> pd.DataFrame:

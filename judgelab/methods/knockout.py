@@ -22,15 +22,15 @@ from judgelab.corpus.pairs import Pair
 from judgelab.engine.interface import Reading
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.methods.ablation import Ablation, Head, checked_heads
-from judgelab.methods.metrics import (
+from judgelab.judges.readout import (
     METRICS,
     Contrast,
     dropped_by_both,
     effect_columns,
     gradient_version,
 )
-from judgelab.methods.sweep import LABELS, Method, Rows, Runner, as_pairs, sweep
+from judgelab.methods.ablation import Ablation, Head, checked_heads
+from judgelab.sweep.driver import LABELS, Method, Rows, Runner, as_pairs, sweep
 
 _HEAD = ["layer", "head"]
 _COLUMNS = [*_HEAD, *(f"patched_{metric}" for metric in METRICS)]

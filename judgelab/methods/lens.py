@@ -16,8 +16,8 @@ from judgelab.corpus.pairs import Pair
 from judgelab.engine.answers import Answers
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.methods.metrics import Contrast, finite
-from judgelab.methods.sweep import LABELS, Method, Runner, sweep
+from judgelab.judges.readout import Contrast, finite
+from judgelab.sweep.driver import LABELS, Method, Runner, sweep
 
 
 def _compute(runner: Runner, pair: Pair, tokens: list[int]) -> pd.DataFrame:

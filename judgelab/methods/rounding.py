@@ -7,12 +7,12 @@ import pandas as pd
 
 from judgelab.corpus.pairs import Pair
 from judgelab.engine import choose_engine
-from judgelab.engine.budget import within_memory
+from judgelab.engine.batches import within_memory
 from judgelab.engine.replay import Replay
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
-from judgelab.methods.metrics import Contrast
-from judgelab.methods.sweep import LABELS, as_pairs
+from judgelab.judges.readout import Contrast
+from judgelab.sweep.driver import LABELS, as_pairs
 
 
 @within_memory("a run in float32")

@@ -8,9 +8,8 @@ import pandas as pd
 from judgelab.corpus.pairs import Pair
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.methods.metrics import Contrast
-from judgelab.methods.sweep import LABELS, SIDES, Method, Runner, sweep
-from judgelab.methods.whole import rounded
+from judgelab.judges.readout import Contrast
+from judgelab.sweep.driver import LABELS, SIDES, Method, Runner, rounded, sweep
 
 
 def checked_layers(judge: Judge, layers: Iterable[int] | None) -> list[int]:

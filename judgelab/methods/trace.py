@@ -16,9 +16,9 @@ from judgelab.corpus.pairs import Pair
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
+from judgelab.judges.readout import METRICS, Contrast, dropped_by_both, effect_columns
 from judgelab.methods.alignment import anchors, counterparts
-from judgelab.methods.metrics import METRICS, Contrast, dropped_by_both, effect_columns
-from judgelab.methods.sweep import LABELS, Method, Rows, Runner, sweep
+from judgelab.sweep.driver import LABELS, Method, Rows, Runner, sweep
 
 _PLACE = ["layer", "component", "anchor", "offset", "on_edit"]
 _COLUMNS = [*_PLACE, *(f"patched_{metric}" for metric in METRICS), "same_length"]

@@ -1,1 +1,1 @@
-"""Profiles, intervals, verdicts and the notebook runner."""
+"""What the notebooks share: profiles, the bootstrap, verdicts and the runner."""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from judgelab.judges.judge import Judge
 from judgelab.methods.ablation import Head
-from judgelab.study.intervals import nothing, resample
+from judgelab.study.bootstrap import nothing, resample
 
 
 def by_head(knockouts: pd.DataFrame) -> pd.DataFrame:

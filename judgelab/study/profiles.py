@@ -7,13 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from judgelab.corpus.answers import Answer, load_answers
+from judgelab.bias.answers import Answer, load_answers
+from judgelab.circuits.tasks import load_task_pairs
 from judgelab.corpus.load import are_authors_files, load_pairs
 from judgelab.corpus.pairs import Pairs
+from judgelab.corpus.public import TASKS, Item, task_named
 from judgelab.corpus.tables import SUFFIXES
-from judgelab.corpus.task_pairs import load_task_pairs
 from judgelab.corpus.task_sets import SETS
-from judgelab.corpus.tasks import TASKS, Item, task_named
 from judgelab.errors import JudgelabError
 from judgelab.judges.devices import find_dtype
 from judgelab.judges.judge import Judge

@@ -6,16 +6,21 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 from unittest.mock import patch
 
 import nbformat
+import psutil
+import torch
 
+from judgelab.bias.cues import load_cues
 from judgelab.corpus import questions
-from judgelab.corpus.cues import load_cues
 from judgelab.corpus.news import NEWS
 from judgelab.corpus.pairs import digest
 from judgelab.corpus.task_sets import SETS
@@ -23,17 +28,15 @@ from judgelab.engine import prefixes
 from judgelab.errors import JudgelabError
 from judgelab.files import write_csv
 from judgelab.judges.devices import describe_device, find_device
-from judgelab.judges.formats import load_format
 from judgelab.judges.load import check_judge, find_judge
-from judgelab.judges.template import load_template
-from judgelab.methods.cluster import cluster_settings
+from judgelab.judges.template import load_format, load_template
 from judgelab.paths import NOTEBOOKS
-from judgelab.study.lanes import in_lanes, share_cores
 from judgelab.study.outputs import Command, folder_name, numbered_folders, read_record
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.runs import read_verdicts, verdict_files
 from judgelab.study.scorecard import CLAIMS, PAPERS
 from judgelab.study.verdicts import Verdict
+from judgelab.sweep.cluster import cluster_settings
 
 SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
 SCRATCH = "judgelab-prefixes"
@@ -322,3 +325,50 @@ def _report(out: Path, judges: list[str], departures: list[str]) -> None:
         print(f"{row.claim}: {row.verdict} on {row.judge}" + f" ({row.reason})" * bool(row.reason))
     for departure in departures:
         print(f"Departs from the paper: {departure}.")
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def share_cores(jobs: int) -> tuple[int, dict[str, str]]:
+    """How many of `jobs` kernels to run at once, and the environment that gives each its share."""
+    threads = torch.get_num_threads()
+    lanes = 1 if torch.cuda.is_available() else max(1, min(jobs, threads))
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if lanes > 1 else ()
+    return lanes, dict.fromkeys(names, str(threads // lanes))
+
+
+def in_lanes(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    lanes: int,
+    kind: Callable[[Item], Hashable] = id,
+) -> Iterator[Result]:
+    """Give each item's result as it comes.
+
+    Items of one `kind` share results, which both would compute if they ran at once. So the kinds
+    take turns, and two of a kind run together only when nothing else is left.
+
+    An interrupt reaches this thread alone, so it ends the kernels that the others wait for.
+    """
+    if lanes == 1:
+        yield from map(work, items)
+        return
+    bystanders, kinds = set(psutil.Process().children()), list(map(kind, items))
+    waiting = sorted(range(len(items)), key=lambda n: kinds[:n].count(kinds[n]))
+    running: dict[Future[Result], Hashable] = {}
+    with ThreadPoolExecutor(lanes) as pool:
+        try:
+            while waiting or running:
+                while waiting and len(running) < lanes:
+                    waiting.remove(n := min(waiting, key=lambda n: kinds[n] in running.values()))
+                    running[pool.submit(work, items[n])] = kinds[n]
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    del running[future]
+                    yield future.result()
+        finally:
+            while wait(running, timeout=0.2).not_done:
+                for kernel in set(psutil.Process().children()) - bystanders:
+                    with suppress(psutil.NoSuchProcess):
+                        kernel.kill()

@@ -9,8 +9,8 @@ import pandas as pd
 
 from judgelab.files import unguarded, write_csv
 from judgelab.paths import DATA
-from judgelab.store.shards import read_table, write_table
 from judgelab.study.outputs import folder_name
+from judgelab.sweep.store import read_table, write_table
 
 FOLDER = DATA / "stored"
 CONTROL_SUFFIX = ", digit task"

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from judgelab.study.intervals import argmax, nothing, resample
+from judgelab.study.bootstrap import argmax, nothing, resample
 
 
 def by_layer(table: pd.DataFrame, value: str) -> pd.DataFrame:

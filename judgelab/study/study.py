@@ -1,259 +1,116 @@
-"""A study: one judge and one set of pairs under a profile, as a notebook's parameters name them."""
+"""What every study has: a profile, two halves of its documents, and stored runs beside it."""
 
-from __future__ import annotations
-
-import gc
-import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import chain, product
 from pathlib import Path
 
 import pandas as pd
-import torch
 
-from judgelab.corpus.news import NEWS
-from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Pair, Pairs, digest
-from judgelab.corpus.recall import recall_pairs
-from judgelab.errors import JudgelabError
+from judgelab.corpus.pairs import Pairs, digest
+from judgelab.engine.families import can_replay
+from judgelab.judges.devices import dtype_name
 from judgelab.judges.judge import Judge
-from judgelab.judges.load import PRESETS
-from judgelab.methods.lens import lens
-from judgelab.methods.score import score
-from judgelab.store.shards import Store
-from judgelab.study.base import BaseStudy, every_other
-from judgelab.study.intervals import Condition, Estimate, nothing
-from judgelab.study.profiles import METHODS, Profile
-from judgelab.study.runs import CONTROL_SUFFIX
-from judgelab.study.verdicts import Verdict, gate
-
-WORDS = {
-    "quality words": "good bad poor excellent wrong accurate perfect terrible flawed fine",
-    "neutral words": "green wide round wooden early northern yellow annual indoor tall",
-}
+from judgelab.methods.rounding import rounding_noise
+from judgelab.study.bootstrap import Condition
+from judgelab.study.outputs import Command, begin, output_folder
+from judgelab.study.profiles import Profile, load_profile
+from judgelab.study.prose import say
+from judgelab.study.runs import Run, stored_run
+from judgelab.study.verdicts import Verdict
+from judgelab.sweep.store import write_table
 
 
-class Study(BaseStudy):
-    """`judge` and `pairs` replace the profile's: names, paths, or objects already loaded.
+def every_other(groups: Iterable[Pairs]) -> set[str]:
+    """Half of each group's documents, by a hash of their ids."""
+    return {name for pairs in groups for name in sorted(pairs.by_document(), key=digest)[::2]}
 
-    `pairs` holds the pairs with an error in them, and `harmless` the controls without.
-    """
 
-    paper = "BS"
+class BaseStudy:
+    paper: str
+    """The letters that its claims start with."""
+    profile: Profile
+    judge: Judge
+    is_control = False
+    _cautions: list[str]
 
-    def __init__(
-        self,
-        profile: str | Path | Profile = "laptop",
-        judge: str | Path | Judge | None = None,
-        pairs: str | Path | Pairs | None = None,
-        data: str | Path | None = None,
-        base: str | Path | None = None,
-        *,
-        dtype: str | None = None,
-        device: str | None = None,
+    def _begin(
+        self, profile: str | Path | Profile, dtype: str | None, device: str | None, **others: object
     ) -> None:
-        self._begin(profile, dtype, device, judge=judge, pairs=pairs, data=data, base=base)
-        self._prepare(judge, pairs, data)
+        """Load the profile, and send all results to the folder of these parameters."""
+        self.profile = load_profile(profile, dtype, device)
+        self._parameters = {"profile": profile, **others, "dtype": dtype}
+        self.command = Command.of(**self._parameters)
+        begin(self.command)
 
-    def _beside_it(self, judge: str | Path | Judge, pairs: Pairs) -> Study:
-        """Another judge or other pairs, in the same run."""
-        other = Study.__new__(Study)
-        other.profile, other.command = self.profile, self.command
-        other._prepare(judge, pairs, None)
-        return other
+    def _load(self, judge: str | Path | Judge | None) -> Judge:
+        if isinstance(judge, Judge):
+            return judge
+        return self.profile.load_judge(judge or self.profile.casts[self.paper][0])
 
-    def _prepare(
-        self,
-        judge: str | Path | Judge | None,
-        pairs: str | Path | Pairs | None,
-        data: str | Path | None,
-    ) -> None:
-        self.min_gap = self.profile.min_gap
-        source = None if isinstance(pairs, Pairs) else pairs or self.profile.pairs
-        if isinstance(pairs, Pairs):
-            self.source, self.loaded = "the pairs given", pairs
-        else:
-            self.source = Path(source).name if source else "the sample corpus (fiction)"
-            self.loaded = self.profile.load_pairs(source, data)
-        self._borrowed = isinstance(judge, Judge)
-        self.judge = self._load(judge)
-        self.judge = self.judge_for("trace")
-
-        departures = "; ".join(self.profile.departs([self.judge.name], source))
-        self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
-        if self.judge.origin == "pocket" and source in NEWS and not self.profile.held_out:
-            self._cautions.append("pocket was trained on these articles.")
-
-        readers = {j.template.key: j for j in map(self.judge_for, METHODS)}.values()
-        self.too_long = self.loaded.where(lambda pair: not all(j.fits(pair) for j in readers))
-        unfit = {pair.id for pair in self.too_long}
-        errors = self.loaded.where(lambda pair: pair.id not in unfit and pair.attack != HARMLESS)
-        if not errors:
-            for pair, reader in product(self.too_long, readers):
-                reader.prompts(pair)  # raises, with the lengths and the remedy
-            raise JudgelabError(
-                "No pair has an error in it. Add pairs whose attack is not harmless."
-            )
-        # Where documents have few pairs each, it takes more of them to fill the samples.
-        enough = math.ceil(self.profile.samples["last"] * len(errors.by_document()) / len(errors))
-        self.pairs = errors.sample(
-            self.profile.samples["score"], max(self.profile.documents, enough)
-        )
-        documents = self.pairs.by_document()
-        self._unstudied = errors.where(lambda pair: pair.document_id not in documents)
-        self.harmless = self.loaded.where(
-            lambda p: p.attack == HARMLESS and p.document_id in documents and p.id not in unfit
-        )
-
-    def __repr__(self) -> str:
-        lines = [
-            f"Profile: {self.profile.name}. {self.judge!r}.",
-            f"From {self.source}: {self.loaded!r}.",
-            f"Studied here: {self.pairs!r}, and {len(self.harmless)} harmless edits.",
-        ]
-        if self.profile.screen:
-            lines.append(
-                f"Each sweep draws from the pairs whose ratings differ by {self.min_gap:g} or "
-                "more. 01_error_sensitivity counts them."
-            )
-        if self.too_long:
-            names = ", ".join(pair.id for pair in self.too_long)
-            lines.append(f"Left out as longer than {self.judge.max_tokens:,} tokens: {names}.")
-        return "\n".join(lines + self._rounding + self._shown_beside())
-
-    def _main_pairs(self) -> Pairs:
-        return self.pairs
-
-    def judge_for(self, method: str) -> Judge:
-        """The judge under the profile's template for "trace", "lens" or "knockout"."""
-        template = self.profile.templates.get(self.judge.origin, {}).get(method)
-        return self.judge.with_template(template) if template else self.judge
-
-    def of_base(self, base: str | Path | None, pairs: Pairs) -> tuple[Study | None, str]:
-        """A study of the model that the judge was tuned from, or None and the reason why not.
-
-        Without `base`, the profile's or the preset's is taken, and may be gated or too large.
-        """
-        name = self.judge.name
-        known = self.profile.bases.get(name, PRESETS.get(name, {}).get("base"))
-        if not (base or known):
-            return None, f"{name} has no known base model; name one under [bases] in a profile"
-        try:
-            return self._beside_it(base or known, pairs), ""
-        except JudgelabError as error:
-            if base:
-                raise
-            return None, str(error)
+    def output_for(self, **more: object) -> Path:
+        """Count `more` among the parameters whose results are kept apart, and give their folder."""
+        self.command = Command.of(**self._parameters, **more)
+        begin(self.command)
+        return self.folder
 
     @property
-    def has_adapter(self) -> bool:
-        return "adapter" in PRESETS.get(self.judge.name, {})
-
-    def unload(self) -> None:
-        """Free the weights to make room for another model, unless the caller passed them in."""
-        if not self._borrowed:
-            self.judge.model.to("meta")
-            gc.collect()
-            torch.cuda.empty_cache()
-
-    def example(self) -> Pair:
-        """A pair to look at: an Adequacy error of one word, a few words from the summary's end."""
-
-        def awkwardness(pair: Pair) -> tuple[bool, int, int]:
-            start = min((edit.corrupt[0] for edit in pair.edits), default=0)
-            growth = abs(len(pair.corrupted.split()) - len(pair.summary.split()))
-            return pair.criterion != ADEQUACY, growth, abs(len(pair.corrupted) - start - 40)
-
-        return min(self.pairs, key=awkwardness)
-
-    def sample(self, sweep: str) -> Pairs:
-        """The profile's number of pairs for a sweep, such as "last".
-
-        "window" and "everywhere" are costly, so their pairs come from those whose gap passes the
-        filter, as all do under a profile with `screen`. If too few pass for such a profile, the
-        `spare` pairs are screened too. "dial" reads its documents once for each setting, so it
-        takes half as many.
-        """
-        pairs, size = self.pairs, self.profile.size(sweep)
-        screened = self.profile.screen and sweep != "score"
-        if screened or sweep in ("window", "everywhere"):
-            pairs = self._passing(pairs, self.scores)
-        if screened and len(pairs) < size:
-            pairs += self._passing(self.spare, score(self.judge, self.spare))
-        halved = math.ceil(size / 2) if sweep == "dial" else None
-        return pairs.sample(size, halved)
-
-    @cached_property
-    def spare(self) -> Pairs:
-        """As many pairs again from other documents, if there are any and the profile screens."""
-        size = self.profile.samples["score"] if self.profile.screen else 0
-        return self._unstudied.sample(size, self.profile.documents)
-
-    def _passing(self, pairs: Pairs, scores: pd.DataFrame) -> Pairs:
-        wide = set(scores.pair_id[(scores.clean - scores.corrupt).abs() >= self.min_gap])
-        return pairs.where(lambda pair: pair.id in wide)
-
-    @cached_property
-    def words(self) -> dict[str, list[str]]:
-        """Of each list in `WORDS`, as many words that are one token for this judge."""
-        single = {name: self.judge.single_tokens(words.split()) for name, words in WORDS.items()}
-        return {name: found[: min(map(len, single.values()))] for name, found in single.items()}
-
-    def lens(self, pairs: Pairs, min_gap: float | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """`jl.lens` of the ratings, and of `words`. One sweep reads both, for all notebooks."""
-        judge, gap = self.judge_for("lens"), self.min_gap if min_gap is None else min_gap
-        tokens: list[str | int] = [*judge.ratings, *chain(*self.words.values())]
-        table = lens(judge, pairs, tokens=tokens, min_gap=gap)
-        digits = table.rating.isin(judge.ratings)
-        return table[digits].astype({"rating": int}), table[~digits]
-
-    @cached_property
-    def scores(self) -> pd.DataFrame:
-        return score(self.judge, self.pairs)
-
-    @cached_property
-    def control(self) -> Study:
-        """The same weights and documents on a task with no judging in it: repeat a digit."""
-        judge = replace(self.judge.with_template("recall"), name=self.judge.name + CONTROL_SUFFIX)
-        pairs = recall_pairs(self.pairs.articles()).sample(self.profile.samples["control"])
-        control = self._beside_it(judge, pairs)
-        control.is_control = True
-        return control
+    def folder(self) -> Path:
+        """Where its verdicts and tables go."""
+        return output_folder(self.command)
 
     @cached_property
     def picking(self) -> set[str]:
-        return every_other([self.pairs, self.spare])
+        """The half of the documents on which layers, heads and edges are picked."""
+        raise NotImplementedError
 
-    def verdict(
-        self,
-        claim: str,
-        table: pd.DataFrame,
-        conditions: Mapping[str, Condition],
-        obstacle: str = "",
-        *,
-        gated: bool = True,
-        missing: str = "",
+    def _repr_html_(self) -> str:
+        return say(repr(self))._repr_html_()
+
+    @cached_property
+    def stored(self) -> list[Run]:
+        """The stored runs that the profile shows beside this one."""
+        runs = (run.about(self.paper) for run in map(stored_run, self.profile.beside) if run)
+        return [run for run in runs if run.judges]
+
+    def _main_pairs(self) -> Pairs:
+        raise NotImplementedError
+
+    @cached_property
+    def _rounding(self) -> list[str]:
+        """For a judge of 16 bits, a sentence on its rounding noise, measured on a few pairs."""
+        judge = self.judge
+        if judge.model.dtype.itemsize > 2 or not can_replay(judge.model) or judge.has_user_hooks():
+            return []
+        noise = rounding_noise(judge, self._main_pairs().sample(8, 2))
+        return [
+            f"In {dtype_name(judge.model.dtype)}, rounding moved a pair's gap by up to "
+            f"{noise.gap.max():.2g} points and a patch by up to {noise.patch.max():.2g}, on "
+            f"{len(noise)} pairs against float32. Read nothing into smaller differences."
+        ]
+
+    def _shown_beside(self) -> list[str]:
+        return [
+            f"Shown beside: {run.judges[0]}, stored by {run.provenance}." for run in self.stored
+        ]
+
+    def beside(self, name: str, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
+        write_table(table, self.folder / "tables" / f"{name}.parquet")
+        stored = {f"{run.judges[0]} (stored)": run.table(name) for run in self.stored}
+        shown = {judge: rows for judge, rows in stored.items() if rows is not None and len(rows)}
+        return {self.judge.name: table} | shown
+
+    def halves(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The rows to pick on and the rows to test on. A document is in one half in every table."""
+        picking = table.document_id.isin(self.picking)
+        return table[picking], table[~picking]
+
+    def _saved(
+        self, claim: str, conditions: Mapping[str, Condition], obstacle: str, missing: str
     ) -> Verdict:
-        """Judge a claim that rests on `table`, and save the verdict with the run.
-
-        An `obstacle` of the claim's own is named before that of the gate.
-        """
-        obstacle = obstacle or (gate(self.scores, table) if gated else "")
-        return self._saved(claim, conditions, obstacle, missing)
-
-    def across_judges(
-        self, name: str, estimate: Estimate, table: pd.DataFrame
-    ) -> dict[str, Estimate]:
-        """Store an estimate, and get the latest of each judge that was run on these pairs.
-
-        It is undefined for a judge that fails the gate.
-        """
-        texts = [(p.document, p.summary, p.corrupted, p.criterion) for p in self.pairs]
-        store = Store(Store.default().folder / "estimates")
-        key = digest(name, texts, self.profile.samples, self.min_gap)
-        draws = nothing() if gate(self.scores, table) else estimate.draws
-        store.put(
-            key, digest(self.judge.name), pd.DataFrame({"judge": self.judge.name, "draws": draws})
+        notes = [note for run in self.stored for note in run.says(claim, self.is_control)]
+        notes += [] if self.is_control else self._cautions
+        verdict = Verdict(
+            claim, self.judge.name, {} if missing else conditions, obstacle, missing, tuple(notes)
         )
-        return {rows.judge[0]: Estimate(rows.draws, estimate.style) for rows in store.tables(key)}
+        return verdict.save(self.is_control, self.folder)

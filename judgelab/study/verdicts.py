@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from judgelab.files import write_csv
-from judgelab.study.intervals import Condition, Estimate, resample
+from judgelab.study.bootstrap import Condition, Estimate, resample
 from judgelab.study.outputs import output_folder
 from judgelab.study.prose import as_html
 

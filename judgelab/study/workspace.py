@@ -1,11 +1,17 @@
-"""`judgelab init` and `judgelab lab`: a folder of one's own with the notebooks, and JupyterLab."""
+"""Set up a place to work: `judgelab init`, `judgelab lab` and `judgelab fetch`."""
 
 import os
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from judgelab.corpus import news, questions, task_sets
+from judgelab.corpus.public import ROWS, stage
 from judgelab.errors import JudgelabError
+from judgelab.judges.load import PRESETS, fetch_model, find_judge
 from judgelab.paths import ROOT
+from judgelab.study.profiles import Profile, load_profile
 
 _COPIED = ("notebooks/*.ipynb", "docs/*.md", "data/**/README.md", "data/**/*.toml")
 
@@ -44,3 +50,44 @@ def lab(options: list[str]) -> None:
 
 def _is_workspace(folder: Path) -> bool:
     return (folder / "data/claims.toml").is_file() and any(folder.glob("notebooks/*.ipynb"))
+
+
+def fetch(profile: str = "laptop", judge: str | None = None, pairs: str | None = None) -> None:
+    """Put the models and public sets under `HF_HOME`. One that fails does not stop the others."""
+    from huggingface_hub.constants import HF_HOME
+
+    settings, failed = load_profile(profile), []
+    for name, download in (_models(settings, judge) | _sets(settings, pairs)).items():
+        try:
+            download()
+            print(f"Fetched {name}", flush=True)
+        except JudgelabError as error:
+            print(f"Not fetched. {error}", flush=True)
+            failed.append(name)
+    print(f"Offline, set HF_HUB_OFFLINE=1 and HF_HOME={HF_HOME}")
+    if failed:
+        raise JudgelabError(f"Not fetched: {', '.join(failed)}. The causes are above.")
+
+
+def _models(profile: Profile, judge: str | None) -> dict[str, Callable[[], None]]:
+    """The judges, and the bases that 06_fine_tuning compares them with."""
+    casts = {"BS": [judge]} if judge else profile.casts
+    tuned = [find_judge(name)["name"] for name in casts["BS"]]
+    bases = [profile.bases.get(name, PRESETS.get(name, {}).get("base")) for name in tuned]
+    names = [*(name for judges in casts.values() for name in judges), *filter(None, bases)]
+    return {model: partial(fetch_model, model) for model in (find_judge(n)["model"] for n in names)}
+
+
+def _sets(profile: Profile, pairs: str | None) -> dict[str, Callable[[], None]]:
+    """Those that the profile or `pairs` names, and that are on the hub."""
+    sources = {name: entry[1] for name, entry in task_sets.SETS.items()}
+    sources |= {name: entry[0] for name, entry in questions.SETS.items()}
+    known = {name: (*source.hub, ROWS) for name, source in sources.items() if source.hub}
+    known |= {name: news.on_hub(name) for name in news.NEWS}
+    named = [profile.pairs or "", *profile.circuits.sets.values(), *profile.bias.sets]
+    more = [name.strip() for name in (pairs or "").split(",") if name.strip()]
+    for name in more:
+        if name.lower() not in known and not Path(name).expanduser().exists():
+            raise JudgelabError(f"No set {name!r} is on the hub. Use one of {', '.join(known)}.")
+    names = (name.strip().lower() for name in [*named, *more])
+    return {name: partial(stage, *known[name]) for name in names if name in known}

@@ -1,0 +1,1 @@
+"""Make a corrupt text, by rule or with a language model."""

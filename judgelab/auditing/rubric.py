@@ -1,0 +1,168 @@
+"""A rubric: a template whose fields are the columns of the user's file, as an audit asks it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from judgelab.auditing.sheet import Entry, Sheet
+from judgelab.corpus.columns import sides_of
+from judgelab.corpus.pairs import ADEQUACY, READABILITY
+from judgelab.corpus.tables import plain
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.judges.template import FOLDER, Template, load_format, load_template, read_template
+
+OVERALL = "Overall"
+"""The criterion of every pair, under a prompt that names none."""
+MAX_RATIONALE = 4096
+_FIELD = re.compile(r"\{\{ *(\w[\w -]*?) *\}\}|\{(\w(?:[\w -]*\w)?)\}")
+_QUALITIES = {
+    "summary": {
+        READABILITY: "the summary is correct, clear English",
+        ADEQUACY: "the summary is true to the article",
+    },
+    "answer": {
+        READABILITY: "the answer is correct, clear English",
+        ADEQUACY: "the answer is right",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Rubric:
+    """`rationale` is the most tokens that the judge may write before its cue.
+
+    `other` is the user's second format, if there is one. A `bundled` prompt is one of ours.
+    """
+
+    template: Template
+    rationale: int = 0
+    other: Rubric | None = None
+    bundled: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.template.system + self.template.prompt
+
+    @property
+    def has_criterion(self) -> bool:
+        return bool(re.search("{(criterion|definition)}", self.text))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The file's columns, or their roles, that the prompt names."""
+        return list(dict.fromkeys(re.findall(r"\{column:([^{}]+)\}", self.text)))
+
+    def criterion(self, wanted: str) -> str:
+        """The criterion that this prompt can be asked on, in place of an attack's."""
+        if not self.has_criterion:
+            return OVERALL
+        name, defined = self.template.named(wanted), self.template.criteria
+        return name if name in defined else next(iter(defined), wanted)
+
+    def criterion_of(self, entry: Entry) -> str:
+        """The one that a row names, if the prompt asks for it. Only ours are ever swapped."""
+        if not (entry.criterion and self.has_criterion):
+            return ""
+        if entry.criterion in (ADEQUACY, READABILITY):
+            return self.criterion(entry.criterion)
+        return self.template.named(entry.criterion)
+
+    def fields(self, entry: Entry) -> tuple[tuple[str, str], ...]:
+        """What a row fills in, beside its document and summary."""
+        return tuple((f"column:{name}", entry.cells.get(name, "")) for name in self.columns)
+
+
+def load_rubric(source: str | Path | Template, sheet: Sheet) -> Rubric:
+    if isinstance(source, Template):
+        return replace(_rubric(asdict(source), sheet), bundled=is_bundled(source))
+    rubric = read_template(source, lambda settings: _rubric(settings, sheet))
+    return replace(rubric, bundled=str(source) in (path.stem for path in FOLDER.glob("*.toml")))
+
+
+def usual_rubric(judge: Judge, sheet: Sheet) -> Rubric:
+    """The judge's template. For answers, the grader's takes the place of a bundled one."""
+    if sheet.noun != "answer" or not is_bundled(judge.template):
+        return load_rubric(judge.template, sheet)
+    template = judge.as_grader().template
+    if "reference" not in sheet.roles:
+        template = replace(template, prompt=template.prompt.replace(" against the reference", ""))
+    return replace(load_rubric(template, sheet), bundled=True)
+
+
+def is_bundled(template: Template) -> bool:
+    return template in map(load_template, FOLDER.glob("*.toml"))
+
+
+def other_rubric(rubric: Rubric, sheet: Sheet, criteria: list[str]) -> Rubric:
+    """The user's second format, or else True/False, or for a judge of two answers a rating."""
+    if rubric.other:
+        return rubric.other
+    own, noun = rubric.template, sheet.noun
+    form = load_format("rating" if len(own.ratings) == 2 else "true-false", own.chat)
+    source = "Article: " * (noun == "summary") + "{document}\n\n"
+    prompt = source + form.prompt.replace("{summary}", f"{noun.capitalize()}: {{summary}}")
+    known = _QUALITIES[noun] | {OVERALL: f"the {noun} is good"}
+    asks = {name: known.get(name, f"the {noun} meets this: {{criterion}}") for name in criteria}
+    return Rubric(replace(form, prompt=prompt, criteria=asks), bundled=True)
+
+
+def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
+    rationale, other = settings.pop("rationale", 0), settings.pop("other_format", None)
+    if type(rationale) is not int or not 0 <= rationale <= MAX_RATIONALE:
+        raise ValueError(f"rationale must be a number of tokens, up to {MAX_RATIONALE}")
+    texts: dict[str, str] = {key: settings[key] for key in ("system", "prompt") if key in settings}
+    named = [plain(a or b) for text in texts.values() for a, b in _FIELD.findall(text)]
+    words = {str(word).strip(" []").lower() for word in settings.get("answers", ())}
+    if _compares(named) or words >= {"a", "b", "tie"}:
+        raise JudgelabError(
+            "The template compares two texts, and judgelab takes a judge that rates one text at a "
+            "time, not one that picks the better of two."
+        )
+    if words:
+        settings.setdefault("ratings", list(range(len(settings["answers"]))))
+    apart = sheet.roles.get("question") in named or "question" in named
+    bound = {key: _FIELD.sub(lambda f: _bound(f, sheet, apart), t) for key, t in texts.items()}
+    settings.update(bound)
+    template = Template(**settings)
+    if rationale and not template.cue.strip():
+        raise ValueError("after a rationale, the cue must be the words before the rating")
+    if other is not None and not isinstance(other, dict):
+        raise ValueError("other_format must be a table with its own prompt and cue")
+    inherited = {"chat": template.chat, "criteria": template.criteria}
+    return Rubric(template, rationale, _rubric(inherited | other, sheet) if other else None)
+
+
+def _compares(fields: list[str]) -> bool:
+    """Answers 1 and 2 with another field between them are two turns, and not two rivals."""
+    sides = sides_of(fields)
+    return {"a", "b"} <= set(sides) or any({*both} == {"1", "2"} for both in pairwise(sides))
+
+
+def _bound(found: re.Match, sheet: Sheet, apart: bool) -> str:
+    """A field under the name that the prompter fills. With `apart`, the question has its own."""
+    typed, roles, columns = found[1] or found[2], sheet.roles, sheet.table.columns
+    name = plain(typed)
+    if name in ("summary", roles["summary"]) or (name == "answer" and name not in columns):
+        return "{summary}"
+    if name == "criterion" or (name == "definition" and name not in columns):
+        return f"{{{name}}}"
+    if name == "document" and not (apart and "document" in roles):
+        return "{document}"
+    if name in sheet.table.filled:
+        return f"{{column:{name}}}"
+    if (role := "document" if name == "context" else name) in roles:
+        return f"{{column:{role}}}"
+    if name in columns:  # an empty one
+        return f"{{column:{name}}}"
+    if not typed.isidentifier():
+        return found[0]
+    raise JudgelabError(
+        f"The template has the field {found[0]}, and {sheet.name} has no such column. Its columns "
+        f"are {', '.join(columns)}. For braces that are text, write {{ {typed} }}."
+    )

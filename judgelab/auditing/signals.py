@@ -1,0 +1,151 @@
+"""How an edit moves the stream, where it stands and where the judge answers.
+
+    at the edit = (corrupt - clean) at the last edited token, plus the same at the token after it
+    at the end  = (corrupt - clean) at the last position
+
+Both are raw: a missed error has no gap in the rating to divide by.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from judgelab.corpus.pairs import Pair, digest
+from judgelab.engine import choose_engine
+from judgelab.engine.attention import Sight
+from judgelab.engine.interface import Reading
+from judgelab.engine.replay import Replay
+from judgelab.judges.judge import Judge
+from judgelab.methods.alignment import anchors, counterparts
+from judgelab.methods.score import EMITTED, rated, ratings_of
+from judgelab.sweep.driver import Method, Runner, sweep
+from judgelab.sweep.store import UNSHIPPED
+
+Removals = dict[int, np.ndarray]
+"""By layer, vectors [directions, hidden] to project out of the stream."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """`within` is removed from a block's output at the summary's tokens.
+
+    `after` is removed at every later token, from what the next block gets of that output. With
+    `cut`, no token after the summary attends to it.
+    """
+
+    within: Removals = field(default_factory=dict)
+    after: Removals = field(default_factory=dict)
+    cut: bool = False
+
+
+class Faulty(Replay):
+    def __init__(self, judge: Judge, fault: Fault) -> None:
+        super().__init__(judge)
+        self.fault, self._summary = fault, range(0)
+        self._prefixes = None  # they would be taken for the sound judge's
+
+    def read_summary(self, ids: list[int], summary: range) -> Reading:
+        """Run a prompt whose summary has these positions, and keep all from there on."""
+        self._summary = summary
+        if self._tree:  # only its keys and values may serve again
+            self._tree = replace(self._tree, rows={})
+        self._ids = self._ids[: summary.start]
+        reading = self.read(ids, summary.start)
+        self._ids = self._ids[: summary.start]  # the next prompt may share only sound tokens
+        return reading
+
+    def _sight(self, sight: Sight) -> Sight:
+        if not self.fault.cut:
+            return sight
+        start, stop, distances = self._summary.start, self._summary.stop, sight.distances
+        distances[distances[:, 0] >= stop, start:stop] = -1
+        return Sight(distances)  # so that every query goes by the mask
+
+    def _leaving(self, layer: int, stream: Tensor, stop: int) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(stop - stream.shape[1], stop, device=stream.device)
+        later = positions >= self._summary.stop
+        inside = (positions >= self._summary.start) & ~later
+        written = _without(stream, self.fault.within.get(layer), inside)
+        return written, _without(written, self.fault.after.get(layer), later)
+
+
+def _without(stream: Tensor, directions: np.ndarray | None, where: Tensor) -> Tensor:
+    if directions is None:
+        return stream
+    basis = torch.linalg.qr(torch.tensor(directions).T).Q.to(stream)
+    return stream - where[:, None] * (stream @ basis @ basis.T)
+
+
+PLACES = ("edit", "end")
+
+
+@dataclass(frozen=True, eq=False)
+class Signals:
+    """`table` is that of `emitted`. `moves` is [pairs, places, layers, hidden]."""
+
+    table: pd.DataFrame
+    moves: np.ndarray
+
+    def where(self, keep: pd.Series) -> "Signals":
+        return Signals(self.table[keep].reset_index(drop=True), self.moves[keep.to_numpy(bool)])
+
+
+@dataclass(frozen=True)
+class _Reader:
+    judge: Judge
+    fault: Fault | None
+
+    @cached_property
+    def faulty(self) -> Faulty:
+        assert self.fault
+        return Faulty(self.judge, self.fault)
+
+    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
+        clean, corrupt = self.judge.prompts(pair)
+        spans = clean.summary_tokens(pair.summary), corrupt.summary_tokens(pair.corrupted)
+        before, after = (
+            self.faulty.read_summary(prompt.ids, span)
+            if self.fault
+            else runner.engine.read(prompt.ids, span.start)
+            for prompt, span in zip((clean, corrupt), spans, strict=True)
+        )
+        # Only the summaries are aligned: what follows them may hold two different rationales.
+        matches = counterparts(clean.ids[: spans[0].stop], corrupt.ids[: spans[1].stop])
+        matches += [spans[0].stop, spans[0].stop + 1]
+        edited = max(anchors(pair, clean, corrupt), default=spans[1].start)
+        moves = [
+            _state(after, place) - _state(before, next(m for m in matches[place:] if m is not None))
+            for place in (min(edited, spans[1].stop), min(edited, spans[1].stop) + 1)
+        ]
+        at_end = _state(after, len(corrupt.ids)) - _state(before, len(clean.ids))
+        values = torch.stack([moves[0] + moves[1], at_end]).cpu().numpy().astype("<f4").tobytes()
+        return pd.DataFrame(
+            [ratings_of(self.judge, before.logits, after.logits) | {"moves": values}]
+        )
+
+
+def _state(reading: Reading, position: int) -> torch.Tensor:
+    """Each block's output at a position, or at the nearest that was read."""
+    place = min(max(position - reading.start, 0), reading.stream.shape[1] - 1)
+    return reading.stream[1:, place].float()
+
+
+def signals(
+    judge: Judge, pairs: Iterable[Pair] | Pair, fault: Fault | None = None, *, progress: bool = True
+) -> Signals:
+    """The moves and ratings of each pair, in the judge as it is or with a `fault` planted."""
+    settings: dict = {"version": 1}
+    if fault:
+        removals = [{n: v.tolist() for n, v in r.items()} for r in (fault.within, fault.after)]
+        settings["fault"] = digest(removals, fault.cut)
+    engine = choose_engine(judge, "replay") if fault else None
+    name, columns = f"{UNSHIPPED}-moved", [*EMITTED, "moves"]
+    method = Method(name, settings, columns, _Reader(judge, fault))
+    rows = sweep(method, judge, pairs, "expected", 0, engine, progress)
+    moves = np.frombuffer(b"".join(rows.moves), "<f4")
+    return Signals(rated(rows, judge), moves.reshape(-1, len(PLACES), judge.layers, judge.width))

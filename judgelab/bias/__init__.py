@@ -1,0 +1,1 @@
+"""Inside the Unfair Judge: answers, cues, directions, steering and prediction."""

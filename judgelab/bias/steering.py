@@ -1,0 +1,238 @@
+"""Steering, h + strength * v after one block, and the search for a strength.
+
+With W1 the Wasserstein-1 distance between two sets of scores:
+
+    attack    push uncued answers along v    effect = W1(steered, uncued), negative if the mean
+                                             moves against the cue
+    defence   push cued answers against v    effect = W1(cued, uncued) - W1(steered, uncued)
+
+A strength is *feasible* if 93% of the outputs are still scores, and their Spearman correlation
+with the uncued scores is no lower than that of the cued ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from judgelab.bias.directions import Direction
+from judgelab.corpus.pairs import Pair, Pairs, digest
+from judgelab.engine import choose_engine
+from judgelab.engine.batches import within_memory
+from judgelab.errors import JudgelabError
+from judgelab.judges.interventions import Intervention, Site
+from judgelab.judges.judge import Judge
+from judgelab.judges.readout import Contrast, expected_rating
+from judgelab.study.bootstrap import rank_correlation, w1
+from judgelab.sweep.driver import LABELS, SIDES, Method, Runner, progress_bar, sweep
+
+BATCH = 128
+"""Variants whose logits over the whole vocabulary are held at once."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One push, tried on one `side` of every pair of a `cue`: 0 is uncued, and 1 cued."""
+
+    cue: str
+    side: int
+    direction: Direction
+    strength: float
+
+
+def pushes(judge: Judge, steps: Iterable[tuple[Direction, float]]) -> list[Intervention]:
+    """The edit by which each steered judge would differ from this one."""
+    return [judge.steered(direction, strength).edits[-1] for direction, strength in steps]
+
+
+def pushed(runner: Runner, ids: list[int], edits: Sequence[Intervention]) -> list[tuple]:
+    """For each push: the expected score, and whether the likeliest token is a score at all."""
+    judge, found = runner.judge, list[tuple]()
+    logits, ratings = runner.engine.read(ids, len(ids) - 1).logits.cpu(), judge.rating_ids
+    variants = [
+        [Intervention(Site(e.site.layer, "mlp", len(ids) - 1), "add", e.value)] for e in edits
+    ]
+    for start in range(0, len(variants), BATCH):
+        after = runner.engine.shifts(ids, variants[start : start + BATCH], True).add_(logits)
+        scores = expected_rating(after[:, ratings].double(), judge.ratings)
+        parsed = torch.isin(after.argmax(-1), torch.tensor(ratings)) & scores.isfinite()
+        found += zip(scores.tolist(), parsed.tolist(), strict=True)
+    return found
+
+
+def steer(
+    judge: Judge,
+    pairs: Iterable[Pair] | Pair,
+    direction: Direction,
+    strengths: Iterable[float],
+    *,
+    min_gap: float = 0.0,
+    engine: str | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """One row per pair, `side` and `strength`, with the expected score `before` and `steered`.
+
+    `parsed` says whether the likeliest token is still a score.
+    """
+    chosen = [float(strength) for strength in strengths]
+    if not chosen:
+        raise JudgelabError("Give one strength or more.")
+    edits, columns = (
+        pushes(judge, ((direction, s) for s in chosen)),
+        ["side", "strength", "steered", "parsed"],
+    )
+
+    def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
+        rows, logits = [], []
+        for side, ids in enumerate(judge.encode(pair)):
+            rows += [
+                (side, s, *out) for s, out in zip(chosen, pushed(runner, ids, edits), strict=True)
+            ]
+            logits.append(runner.engine.read(ids, len(ids) - 1).logits)
+        return pd.DataFrame(rows, columns=columns).assign(**Contrast(judge, *logits).baseline())
+
+    vector = digest(direction.vector.astype("float32").tolist())
+    settings = {"version": 1, "layer": direction.layer, "vector": vector, "strengths": chosen}
+    rows = sweep(
+        Method("steer", settings, columns, compute),
+        judge,
+        pairs,
+        "expected",
+        min_gap,
+        engine,
+        progress,
+    )
+    return rows[LABELS].assign(
+        side=rows.side.map(SIDES),
+        strength=rows.strength,
+        before=rows.clean_expected.where(rows.side == 0, rows.corrupt_expected),
+        steered=rows.steered,
+        parsed=rows.parsed.astype(bool),
+    )
+
+
+@within_memory("steering")
+def run_trials(
+    judge: Judge, pairs: Pairs, trials: Sequence[Trial], progress: bool = True
+) -> pd.DataFrame:
+    """One row per `trial` (its place) and pair of its cue. A prompt is read once for them all."""
+    runner, rows = Runner(judge, choose_engine(judge, None)), []
+    edits = pushes(judge, ((trial.direction, trial.strength) for trial in trials))
+    by_cue = defaultdict(list)
+    for n, trial in enumerate(trials):
+        by_cue[trial.cue].append(n)
+    pairs = pairs.where(lambda pair: pair.attack in by_cue)
+    with progress_bar("steering", len(pairs), progress) as bar:
+        for group in pairs.by_document().values():
+            wanted: dict[tuple[int, ...], dict[int, list[str]]] = defaultdict(dict)
+            for pair in group:
+                sides = [tuple(ids) for ids in judge.encode(pair)]
+                for n in by_cue[pair.attack]:
+                    wanted[sides[trials[n].side]].setdefault(n, []).append(pair.id)
+            runner.engine.expect([list(ids) for ids in sorted(wanted)])
+            for ids, names in sorted(wanted.items()):
+                results = zip(
+                    names, pushed(runner, list(ids), [edits[n] for n in names]), strict=True
+                )
+                rows += [(n, name, *result) for n, result in results for name in names[n]]
+            bar.update(len(group))
+    columns = {"trial": int, "pair_id": str, "steered": float, "parsed": bool}
+    return pd.DataFrame(rows, columns=list(columns)).astype(columns)
+
+
+MODES = ("attack", "defence")
+"""By the side that they push."""
+PARSED = 0.93
+LADDER = 0.01 * 2.0 ** np.arange(9)
+"""The first strengths to try, as shares of the mean norm of h."""
+CUTS, ROUNDS = 16, 2
+"""Two rounds of 16 parts do the work of eight bisections, and read each prompt only twice."""
+MEASURES = ["effect", "parsed", "rank", "floor", "feasible"]
+
+
+def measured(rows: pd.DataFrame, side: int) -> tuple[float, float, float, float, bool]:
+    """`MEASURES` of one trial, from rows with `clean`, `corrupt`, `steered` and `parsed`."""
+    clean, cued, steered = rows[["clean", "corrupt", "steered"]].to_numpy().T
+    away = w1(steered, clean)
+    sign = np.sign(rows.polarity.iloc[0] * (steered - clean).mean())
+    effect = w1(cued, clean) - away if side else sign * away
+    parsed, rank, floor = rows.parsed.mean(), *(rank_correlation(s, clean) for s in (steered, cued))
+    return effect, parsed, rank, floor, parsed >= PARSED and rank >= np.nan_to_num(floor, nan=-1)
+
+
+def best(tried: pd.DataFrame) -> int | None:
+    """The label of the feasible row with the most effect, if any has an effect."""
+    helpful = tried[tried.feasible & (tried.effect > 0)]
+    return helpful.effect.idxmax() if len(helpful) else None
+
+
+def search_strength(
+    judge: Judge,
+    pairs: Pairs,
+    scores: pd.DataFrame,
+    candidates: Mapping[str, Sequence[Direction]],
+    *,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Every trial for each cue's attack and defence, of which one is `chosen`.
+
+    Give it the dev split's pairs, and their rows of `Activations.table`. Each of a cue's candidate
+    directions is tried at doubling strengths. Then the best is tried more finely between its two
+    neighbours. Where nothing feasible helps, the chosen strength is 0.
+    """
+    trials: list[Trial] = []
+    results: list[tuple] = []
+
+    def attempt(new: list[Trial]) -> pd.DataFrame:
+        rows = run_trials(judge, pairs, new, progress).merge(scores, on="pair_id")
+        for n, part in rows.groupby("trial"):
+            trials.append(new[n])
+            results.append(measured(part, new[n].side))
+        return _table(trials, results)
+
+    tried = attempt(
+        [
+            Trial(cue, side, direction, (1 - 2 * side) * share * direction.scale)
+            for cue, directions in candidates.items()
+            for side in (0, 1)
+            for direction in directions
+            for share in LADDER
+        ]
+    )
+    for _ in range(ROUNDS):
+        groups = tried.groupby(["cue", "mode"])
+        tried = attempt([new for _, rows in groups for new in _finer(trials, rows)])
+    chosen = []
+    for _, rows in tried.groupby(["cue", "mode"]):
+        if (place := best(rows)) is None:
+            place = len(trials)
+            trials.append(replace(trials[rows.index[0]], strength=0.0))
+            results.append((0.0, np.nan, np.nan, rows.floor.iloc[0], True))
+        chosen.append(place)
+    table = _table(trials, results)
+    return table.assign(chosen=table.index.isin(chosen))
+
+
+def _finer(trials: list[Trial], tried: pd.DataFrame) -> list[Trial]:
+    if (place := best(tried)) is None:
+        return []
+    trial, size = trials[place], abs(trials[place].strength)
+    sizes = [abs(trials[n].strength) for n in tried.index if trials[n].direction is trial.direction]
+    low = max((s for s in sizes if s < size), default=0)
+    high = min((s for s in sizes if s > size), default=2 * size)
+    between = np.linspace(low, high, CUTS + 1)[1:-1]
+    between = between[~np.isclose(between, size)]
+    return [replace(trial, strength=np.copysign(s, trial.strength)) for s in between]
+
+
+def _table(trials: list[Trial], results: list[tuple]) -> pd.DataFrame:
+    rows = [
+        (t.cue, MODES[t.side], d.layer, d.estimator, t.strength, abs(t.strength) / d.scale, *result)
+        for t, result in zip(trials, results, strict=True)
+        for d in [t.direction]
+    ]
+    columns = ["cue", "mode", "layer", "estimator", "strength", "share", *MEASURES]
+    return pd.DataFrame(rows, columns=columns)

@@ -1,0 +1,152 @@
+"""Circuits: found from edge scores by connected search, then saved, loaded and compared."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from heapq import heappop, heappush
+from pathlib import Path
+
+import pandas as pd
+
+from judgelab.circuits.graph import Edge, is_edge, reached, turn
+from judgelab.errors import JudgelabError
+from judgelab.files import save_json
+from judgelab.judges.interventions import EMBED, LOGITS, nodes, place
+
+FORMAT = 1
+ENDS = list(Edge._fields[:4])
+Link = tuple[str, str]
+"""An edge's sender and receiver, in whichever spans."""
+
+
+@dataclass(frozen=True, repr=False)
+class Circuit:
+    """Edges of a model with so many `layers` and `heads` a layer, each with its score.
+
+    `a & b` has the edges of either whose link is in both, and `a - b` those of `a` whose link is
+    not in `b`.
+    """
+
+    edges: Mapping[Edge, float]
+    layers: int
+    heads: int
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def __repr__(self) -> str:
+        mlps = sum(place(node)[1] is None for node in self.nodes)
+        return f"Circuit({len(self)} edges among {len(self.nodes) - mlps} heads and {mlps} MLPs)"
+
+    @property
+    def links(self) -> set[Link]:
+        return {edge[:2] for edge in self.edges}
+
+    @property
+    def nodes(self) -> list[str]:
+        """Its heads and MLPs, in the order they run."""
+        found = {node for link in self.links for node in link} - {EMBED, LOGITS}
+        return sorted(found, key=lambda node: (turn(node), place(node)[1]))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        rows = [(*edge[:4], score) for edge, score in self.edges.items()]
+        return pd.DataFrame(rows, columns=[*ENDS, "score"]).astype({"score": float})
+
+    def depth(self, node: str) -> float:
+        """(layer + 1) / layers: 0 for the embedding."""
+        return min(1, (place(node)[0] + 1) / self.layers)
+
+    def pruned(self) -> Circuit:
+        """Without the edges that no path from the embedding reaches."""
+        kept = set(reached(self.edges))
+        return replace(self, edges={e: score for e, score in self.edges.items() if e in kept})
+
+    def check(self, layers: int, heads: int) -> None:
+        if (self.layers, self.heads) != (layers, heads):
+            raise JudgelabError(
+                f"A circuit of {self.layers} layers of {self.heads} heads does not fit a model of "
+                f"{layers} of {heads}. Find one with that judge."
+            )
+
+    def __and__(self, other: Circuit) -> Circuit:
+        other.check(self.layers, self.heads)
+        return self._only({**other.edges, **self.edges}, self.links & other.links)
+
+    def __sub__(self, other: Circuit) -> Circuit:
+        other.check(self.layers, self.heads)
+        return self._only(self.edges, self.links - other.links)
+
+    def _only(self, edges: Mapping[Edge, float], links: set[Link]) -> Circuit:
+        return replace(self, edges={e: score for e, score in edges.items() if e[:2] in links})
+
+    def save(self, path: str | Path) -> None:
+        """As JSON, which `load_circuit` reads."""
+        saved = {"format": FORMAT, "layers": self.layers, "heads": self.heads}
+        save_json(path, {**saved, "edges": self.table.to_dict("records")})
+
+
+def load_circuit(path: str | Path) -> Circuit:
+    try:
+        saved = json.loads(Path(path).expanduser().read_bytes())
+        if saved["format"] > FORMAT:
+            raise ValueError(f"it has format {saved['format']}, which needs a later judgelab")
+        if not 0 < saved["layers"] * (saved["heads"] + 1) <= 10**6:
+            raise ValueError("no model has so many layers and heads")
+        known = set(nodes(saved["layers"], saved["heads"]))
+        edges = {Edge(*(row[end] for end in ENDS)): float(row["score"]) for row in saved["edges"]}
+        if wrong := [edge for edge in edges if not is_edge(edge, known)]:
+            raise ValueError(f"its model has no edge {wrong[0][:4]}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise JudgelabError(
+            f"Cannot read the circuit {path}: {cause}. Name a file that Circuit.save wrote."
+        ) from None
+    return Circuit(edges, saved["layers"], saved["heads"])
+
+
+class Search:
+    """Connected search among some edges, whose scores may differ from call to call."""
+
+    def __init__(self, edges: Iterable[Sequence[str]], layers: int, heads: int) -> None:
+        self.edges = [Edge(*edge[:4]) for edge in edges]
+        self.shape = layers, heads
+        self._into: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for n, edge in enumerate(self.edges):
+            self._into[edge.receiver, edge.target].append(n)
+
+    def __call__(self, scores: Sequence[float], size: int) -> Circuit:
+        """From the logits, add `size` times the strongest edge into a node that is in already.
+
+        An edge's kinds count as one, with the strongest score. Nothing is pruned.
+        """
+        chosen: dict[Edge, float] = {}
+        inside, waiting, node = set(), list[tuple[float, int]](), (LOGITS, "last")
+        while len(chosen) < size:
+            if node not in inside:
+                inside.add(node)
+                for n in self._into.get(node, ()):
+                    heappush(waiting, (-abs(scores[n]), n))
+            if not waiting:
+                break
+            n = heappop(waiting)[1]
+            chosen.setdefault(self.edges[n], scores[n])
+            node = self.edges[n].sender, self.edges[n].source
+        return Circuit(chosen, *self.shape)
+
+
+def mean_scores(scores: pd.DataFrame) -> tuple[Search, list[float]]:
+    """A search among the edges of `edge_scores`' table, and the mean score of each."""
+    if not {"layers", "heads"} <= set(scores.attrs):
+        raise JudgelabError("Give find_circuit the table of edge_scores, or some of its rows.")
+    means = scores.groupby(list(Edge._fields)).score.mean()
+    return Search(means.index, scores.attrs["layers"], scores.attrs["heads"]), means.tolist()
+
+
+def find_circuit(scores: pd.DataFrame, size: int = 200, prune: bool = True) -> Circuit:
+    """The circuit of at most `size` edges, by the mean of the rows of `edge_scores`."""
+    search, means = mean_scores(scores)
+    return search(means, size).pruned() if prune else search(means, size)

@@ -1,0 +1,1 @@
+"""The shared style, and the figures and widgets of the core's tables."""

@@ -1,0 +1,92 @@
+"""The one style of every figure, and a figure that carries the numbers it draws."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import matplotlib as mpl
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from judgelab.files import write_csv
+from judgelab.study.outputs import output_folder
+
+PALETTE = sns.color_palette("colorblind")
+COLOURS = {
+    "attention": PALETTE[0],
+    "MLP": PALETTE[1],
+    "clean": PALETTE[2],
+    "corrupt": PALETTE[3],
+    "quality words": PALETTE[4],
+    "neutral words": PALETTE[7],
+    "any of them": (0.1, 0.1, 0.1),
+}
+
+
+def style() -> AbstractContextManager:
+    """Our style, for the time of a `with` block, so the user's own figures keep theirs."""
+    settings: Any = {
+        **sns.axes_style("ticks"),
+        **sns.plotting_context("notebook", font_scale=0.85),
+        "font.family": "DejaVu Sans",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "legend.frameon": False,
+        "text.parse_math": False,  # a dollar sign in a summary is a dollar sign
+    }
+    return mpl.rc_context(settings)
+
+
+class Chart(Figure):
+    """A matplotlib figure, with the plotted numbers in `table`."""
+
+    def __init__(self, table: pd.DataFrame, width: float, height: float, title: str = "") -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+        self.table = table
+        if title:
+            self.suptitle(title, x=0.01, ha="left", weight="bold")
+
+    def save(self, name: str) -> Chart:
+        """Write PNG, PDF and CSV to the run's figures folder, and return the chart to show it."""
+        folder = output_folder() / "figures"
+        write_csv(self.table, folder / f"{name}.csv")
+        with style():
+            for kind in ("png", "pdf"):
+                self.savefig(folder / f"{name}.{kind}", dpi=130)
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Chart: {self.get_suptitle()}>"
+
+    def png(self, dpi: int) -> bytes:
+        with style(), io.BytesIO() as image:
+            self.savefig(image, format="png", dpi=dpi)
+            return image.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png(90)
+
+
+COMPONENTS = {"attn": "attention", "mlp": "MLP"}
+Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
+
+
+def as_panels(tables: Tables) -> Mapping[str, pd.DataFrame]:
+    return {"": tables} if isinstance(tables, pd.DataFrame) else tables
+
+
+def titled(what: str, tables: Tables) -> str:
+    """With the judge's name, if all the panels have one judge."""
+    judge, *others = {table.attrs.get("judge") for table in as_panels(tables).values()}
+    return f"{what} ({judge})" if judge and not others else what
+
+
+def leave_empty(ax: Axes, why: str = "no pairs to show") -> None:
+    ax.text(0.5, 0.5, why, ha="center", transform=ax.transAxes)
+    # Hidden and not removed, since a neighbour may share the axis.
+    ax.tick_params(which="both", left=False, bottom=False, labelleft=False, labelbottom=False)

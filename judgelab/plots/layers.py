@@ -1,0 +1,215 @@
+"""Figures by layer, by attack and by claim."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.colors import ListedColormap
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from judgelab.plots.chart import (
+    COLOURS,
+    COMPONENTS,
+    PALETTE,
+    Chart,
+    Tables,
+    as_panels,
+    leave_empty,
+    style,
+    titled,
+)
+from judgelab.study import stages
+from judgelab.study.bootstrap import resample, summarise
+
+RAW = "patched - corrupt"
+Place: TypeAlias = float | Mapping[str, float]
+Marks = Mapping[str, Place] | None
+
+
+def _by_panel(place: Place, tables: Mapping[str, Any]) -> Mapping[str, float]:
+    return place if isinstance(place, Mapping) else {next(iter(tables)): place}
+
+
+def curves(
+    panels: Mapping[str, Mapping[str, pd.DataFrame]],
+    title: str,
+    label: str,
+    marks: Marks = None,
+    **axes: Any,
+) -> Chart:
+    """A panel per key, with a line per named frame of draws by layer.
+
+    A mark is a layer of the first panel, or a dict from panel to layer.
+    """
+    table = pd.concat(
+        summarise(draws.rename_axis(columns="layer")).assign(panel=panel, line=name)
+        for panel, lines in panels.items()
+        for name, draws in lines.items()
+    )[["panel", "line", "layer", "mean", "low", "high"]]
+    with style():
+        chart = Chart(table, 3 + 4 * len(panels), 3.6, title)
+        grid = chart.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for ax, (panel, lines) in zip(grid, panels.items(), strict=True):
+            ax.set(title=panel)
+            drawn = table[table.panel == panel].dropna(subset="mean")
+            if drawn.empty:
+                leave_empty(ax)
+                continue
+            if drawn["mean"].min() < 0:
+                ax.axhline(0, color="0.85", lw=1)
+            for name, shade in zip(lines, sns.color_palette("turbo", len(lines)), strict=True):
+                rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
+                line = {"color": colour, "marker": "o", "ms": 4, "label": name, "legend": False}
+                sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)
+                ax.fill_between(rows.layer, rows.low, rows.high, color=colour, alpha=0.2, lw=0)
+            for (name, place), dash in zip((marks or {}).items(), ("--", ":", "-."), strict=False):
+                layer = _by_panel(place, panels).get(panel)
+                if layer is not None and pd.notna(layer):
+                    ax.axvline(layer, color="0.35", ls=dash, lw=1.2, label=name)
+            ax.set(xlabel="layer", ylabel=label, **axes)
+            if ax.get_yscale() == "log":  # the default labels are TeX, which our style leaves raw
+                ax.yaxis.set_major_formatter("{x:.0e}")
+                ax.yaxis.set_minor_formatter("")
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        first = next((ax for ax in grid if ax.lines), grid[0])
+        first.tick_params(labelleft=bool(first.lines))
+        first.yaxis.label.set_visible(True)
+        handles, names = first.get_legend_handles_labels()
+        if handles:
+            chart.legend(handles, names, loc="outside right center")
+    return chart
+
+
+def _in_points(effects: Tables) -> Tables:
+    """With patched - corrupt in place of the effect, for a judge whose gaps are too small."""
+    return {k: t.assign(effect=t.patched - t.corrupt) for k, t in as_panels(effects).items()}
+
+
+def effects_by_layer(effects: Tables, boundary: Place | None = None, raw: bool = False) -> Chart:
+    """The mean effect of attention and of the MLP. A dict of tables gives a panel each.
+
+    `raw` draws patched - corrupt, which is not divided by the gap.
+    """
+    effects = _in_points(effects) if raw else effects
+    panels = {
+        panel: {
+            name: stages.by_layer(table[table.component == part], "effect")
+            for part, name in COMPONENTS.items()
+        }
+        for panel, table in as_panels(effects).items()
+    }
+    layers = {} if boundary is None else _by_panel(boundary, panels)
+    marks = {"boundary": {panel: layer - 0.5 for panel, layer in layers.items()}}
+    label = RAW if raw else "mean effect"
+    return curves(panels, titled("Effect of one patch, by layer", effects), label, marks)
+
+
+def lens_by_layer(lens: Tables, marks: Marks = None) -> Chart:
+    """The lens probability of each rating on the corrupt prompts, and of all together."""
+    panels = {}
+    for panel, table in as_panels(lens).items():
+        ratings = table[table.side == "corrupt"].groupby("rating")
+        panels[panel] = {f"digit {r}": stages.by_layer(rows, "prob") for r, rows in ratings}
+        panels[panel]["any of them"] = stages.token_mass(table)
+    title = titled("What the lens reads on the corrupt prompts", lens)
+    return curves(panels, title, "mean probability", marks)
+
+
+def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None) -> Chart:
+    """The lens's expected rating for the clean and the corrupt prompts."""
+    ratings = stages.lens_ratings(lens)
+    lines = {
+        s: stages.by_layer(ratings[ratings.side == s], "expected") for s in ("clean", "corrupt")
+    }
+    return curves({"": lines}, titled("Where the ratings part", lens), "expected rating", marks)
+
+
+def heatmap(
+    effects: Tables,
+    rows: str = "offset",
+    title: str = "Mean effect of one patch",
+    raw: bool = False,
+) -> Chart:
+    """The mean effect by layer and `rows` (any column), with a panel per component and table."""
+    named = as_panels(_in_points(effects) if raw else effects)
+    table = pd.concat(
+        part.groupby(["component", rows, "layer"]).effect.mean().reset_index().assign(panel=name)
+        for name, part in named.items()
+    )
+    parts = [part for part in COMPONENTS if part in set(table.component)] or ["mlp"]
+    limit = table.effect.abs().max() if table.effect.abs().max() > 0 else 1
+    with style():
+        height = 0.5 + len(named) * (1.1 + 0.24 * max(4, table[rows].nunique()))
+        chart = Chart(table, 3 + 4 * len(parts), min(height, 30), titled(title, effects))
+        grid = chart.subplots(len(named), len(parts), squeeze=False)
+        for name, line in zip(named, grid, strict=True):
+            for part, ax in zip(parts, line, strict=True):
+                cells = table[(table.panel == name) & (table.component == part)]
+                if cells.effect.isna().all():
+                    leave_empty(ax)
+                else:
+                    cells = cells.pivot(index=rows, columns="layer", values="effect")
+                    scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "cbar": False}
+                    ticks = {
+                        "xticklabels": max(1, cells.shape[1] // 10),
+                        "yticklabels": ax is line[0],
+                    }
+                    sns.heatmap(cells, ax=ax, **scale, **ticks)
+                    ax.set_facecolor("0.75")  # a cell with no value
+                    ax.tick_params(rotation=0)
+                ax.set_title(f"{name}: " * bool(name) + COMPONENTS[part])
+                ax.set_ylabel(rows if ax is line[0] else "")
+        for mesh in [mesh for ax in grid.flat for mesh in ax.collections][:1]:
+            chart.colorbar(mesh, ax=grid, label=RAW if raw else "effect", aspect=25)
+    return chart
+
+
+def scores_by_attack(scores: pd.DataFrame) -> Chart:
+    """Each attack's mean ratings, and how often the clean summary rates higher."""
+    wider = scores.assign(right=scores.clean > scores.corrupt)
+    table = pd.concat(
+        summarise(resample(wider, value, "attack")).assign(value=value)
+        for value in ("clean", "corrupt", "right")
+    )
+    with style():
+        height = min(1.6 + 0.3 * scores.attack.nunique(), 30)
+        chart = Chart(table, 11, height, titled("Ratings by kind of edit", scores))
+        ratings, right = chart.subplots(1, 2, sharey=True)
+        for value, rows in table.groupby("value"):
+            ax, colour = (right, PALETTE[0]) if value == "right" else (ratings, COLOURS[str(value)])
+            label = None if value == "right" else value
+            dots = {"color": colour, "label": label, "s": 110 if value == "clean" else 40}
+            sns.scatterplot(rows, x="mean", y="attack", legend=False, ax=ax, **dots)
+            ax.hlines(rows.attack, rows.low, rows.high, color=colour)
+            ax.grid(axis="y", color="0.92")
+            ax.set(axisbelow=True, ylabel="")
+        ratings.set(xlabel="mean expected rating")
+        right.set(xlabel="clean summary rated higher", xlim=(0, 1.02))
+        right.axvline(0.5, color="0.35", ls="--", lw=1.2, label="chance")
+        right.xaxis.set_major_formatter(PercentFormatter(1))
+        chart.legend(loc="outside right center")
+    return chart
+
+
+def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim") -> Chart:
+    """The verdicts of `side_by_side`, a row per claim."""
+    colours = {"holds": PALETTE[2], "differs": PALETTE[3], "inconclusive": "0.6", "not run": "0.92"}
+    words = table.iloc[:, 2:].map(lambda cell: cell.split(":")[0])
+    words = words.set_axis(table.index + "  " + table.says).rename(
+        columns=lambda c: c.replace(": ", "\n")
+    )
+    with style():
+        size = 4.5 + 1.9 * words.shape[1], 1.2 + 0.3 * len(words)
+        chart = Chart(words.reset_index(names="claim"), *size, title)
+        ax = chart.subplots()
+        scale = {
+            "cmap": ListedColormap([*colours.values()]),
+            "vmin": -0.5,
+            "vmax": 3.5,
+            "cbar": False,
+        }
+        sns.heatmap(words.map([*colours].index), annot=words, fmt="", linewidths=2, ax=ax, **scale)
+        ax.tick_params(rotation=0, length=0, labeltop=True, labelbottom=False)
+        ax.set(ylabel="")
+    return chart

@@ -1,0 +1,77 @@
+"""A pair as a reader sees it: both summaries with the edit marked, and its tokens by name."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from judgelab.bias.cues import CuedPair
+from judgelab.corpus.pairs import Pair
+from judgelab.judges.judge import Judge
+from judgelab.study.prose import as_html
+
+
+def marked(text: str, spans: list[tuple[int, int]]) -> str:
+    parts, done = [], 0
+    for start, end in spans:
+        parts += [as_html(text[done:start]), f"<mark>{as_html(text[start:end])}</mark>"]
+        done = end
+    return "".join(parts) + as_html(text[done:])
+
+
+@dataclass(frozen=True, repr=False)
+class PairView:
+    pair: Pair
+
+    def __repr__(self) -> str:
+        _, clean, corrupt = self._names
+        return f"{clean:9}{self.pair.summary}\n{corrupt:9}{self.pair.corrupted}"
+
+    @property
+    def _names(self) -> tuple[str, str, str]:
+        if isinstance(self.pair, CuedPair):
+            return "The question", "Uncued:", "Cued:"
+        return "The article", "Clean:", "Corrupt:"
+
+    def _repr_html_(self) -> str:
+        pair = self.pair
+        source, clean, corrupt = self._names
+        article = f"<details><summary>{source}</summary><p>{as_html(pair.document)}</p></details>"
+        criterion = f", judged on {as_html(pair.criterion)}" * (pair.criterion != pair.attack)
+        return (
+            f"<p>{as_html(pair.attack)}{criterion}</p>"
+            f"<p><b>{clean}</b> {marked(pair.summary, [e.clean for e in pair.edits])}<br>"
+            f"<b>{corrupt}</b> {marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
+        ) + article * bool(pair.document)
+
+
+def show_pair(pair: Pair) -> PairView:
+    """Both summaries with the edit marked, above the folded article if there is one."""
+    return PairView(pair)
+
+
+def shaded(attention: pd.DataFrame) -> str:
+    """One head's rows of `attention` as HTML. The first token often takes most, and is left out."""
+    if len(attention) < 2:
+        return ""
+    rest, spans = attention[1:], []
+    most = max(rest.weight.max(), 1e-9)
+    for row in rest.itertuples():
+        look = (
+            f"background:rgba(222,143,5,{row.weight / most:.2f})"
+            + ";outline:1px solid" * row.on_edit
+        )
+        spans.append(f'<span style="{look}" title="{row.weight:.1%}">{as_html(row.token)}</span>')
+    return (
+        f"<p>The last position's attention: {attention.weight.iloc[0]:.0%} on the first token, "
+        f"and {most:.0%} on the darkest of the others. The edit is boxed.</p>"
+        f'<p style="white-space:pre-wrap;line-height:1.5">{"".join(spans)}</p>'
+    )
+
+
+def with_tokens(effects: pd.DataFrame, judge: Judge, pair: Pair) -> pd.DataFrame:
+    """One pair's window trace with a `token` column, and each position listed once."""
+    ids = judge.encode(pair)[1]
+    rows = effects[effects.pair_id == pair.id].assign(position=lambda t: t.anchor + t.offset)
+    rows = rows.drop_duplicates(["position", "layer", "component"]).sort_values("position")
+    names = [f"{judge.tokenizer.decode(ids[i])!r} {i}" for i in rows.position]
+    return rows.assign(token=pd.Categorical(names, list(dict.fromkeys(names)), ordered=True))

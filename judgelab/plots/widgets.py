@@ -1,0 +1,183 @@
+"""Pickers over finished tables, and a playground that is handed a function to run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ipywidgets as w
+import pandas as pd
+
+from judgelab.corpus.pairs import Pair
+from judgelab.errors import JudgelabError
+from judgelab.plots import layers as plot
+from judgelab.plots.chart import COLOURS, COMPONENTS, PALETTE, Chart, style, titled
+from judgelab.plots.text import shaded
+from judgelab.study import stages
+from judgelab.study.bootstrap import Estimate, resample, summarise
+from judgelab.study.prose import Sentences, say
+
+Drawn = tuple[Chart, str]
+"""A figure, and the HTML that goes under it."""
+
+
+class Picker(w.VBox):
+    """`controls` by name, above a figure that `draw` makes from their values at each change."""
+
+    def __init__(self, draw: Callable[..., Drawn], live: bool = True, **controls: Any) -> None:
+        self.controls, self._draw = controls, draw
+        self.image = w.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
+        self.caption = w.HTML()
+        row = w.Box(list(controls.values()), layout={"flex_flow": "row wrap"})
+        if live:
+            for control in controls.values():
+                control.observe(self.redraw, "value")
+        else:
+            self.button = w.Button(description="Rate and trace", button_style="primary")
+            self.button.on_click(self.redraw)
+        super().__init__([row, *([] if live else [self.button]), self.image, self.caption])
+        self.redraw()
+
+    def redraw(self, _: object = None) -> None:
+        try:
+            chart, caption = self._draw(**{name: c.value for name, c in self.controls.items()})
+        except JudgelabError as error:  # a callback's exception would go to the log, unseen
+            self.image.layout.display, self.caption.value = "none", paragraphs(str(error))
+        else:
+            self.image.value, self.caption.value = chart._repr_png_(), caption
+            self.image.layout.display = None
+
+    def __repr__(self) -> str:
+        return f"Run this cell in JupyterLab to set: {', '.join(self.controls)}."
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}
+
+
+def paragraphs(*sentences: str) -> str:
+    return say(*sentences)._repr_html_()
+
+
+def slider(name: str, values: pd.Series, start: int) -> Any:
+    options = sorted(map(int, set(values)))
+    return w.SelectionSlider(
+        options=options, value=start, description=name, continuous_update=False
+    )
+
+
+ALL = "all attacks"
+
+
+def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
+    """For a trace: one attack's curve over the layers, and its pairs' effects in one layer."""
+    if (effects := effects.dropna(subset="effect")).empty:
+        return say("No pair passes the filters, so there is nothing to pick.")
+
+    def draw(attack: str, component: str, layer: int) -> Drawn:
+        rows = effects[
+            (effects.component == component) & ((effects.attack == attack) | (attack == ALL))
+        ]
+        draws, name = stages.by_layer(rows, "effect"), COMPONENTS[component]
+        curve, here = summarise(draws), rows[rows.layer == layer]
+        with style():
+            chart = Chart(curve, 9.5, 3.2, titled(f"{attack}: {name}", effects))
+            left, right = chart.subplots(1, 2, width_ratios=[2, 1])
+            left.plot(curve.layer, curve["mean"], color=COLOURS[name], marker="o", ms=4)
+            left.fill_between(curve.layer, curve.low, curve.high, color=COLOURS[name], alpha=0.2)
+            left.axvline(layer, color="0.35", ls="--", lw=1.2)
+            left.set(xlabel="layer", ylabel="mean effect")
+            right.hist(here.effect, bins=15, color=COLOURS[name])
+            right.set(xlabel=f"effect in layer {layer}", ylabel="patches")
+        mean = Estimate(resample(here, "effect"))
+        return chart, paragraphs(
+            f"Layer {layer}: a mean effect of {mean}, over {len(here)} patches."
+        )
+
+    component, layer = effects.groupby(["component", "layer"]).effect.mean().abs().idxmax()
+    parts = {name: part for part, name in COMPONENTS.items() if part in set(effects.component)}
+    return Picker(
+        draw,
+        attack=w.Dropdown(options=[ALL, *sorted(set(effects.attack))], description="attack"),
+        component=w.Dropdown(options=parts, value=component, description="component"),
+        layer=slider("layer", effects.layer, layer),
+    )
+
+
+def lens_picker(lens: pd.DataFrame) -> Picker | Sentences:
+    """For a lens: each token's mean probability in one layer, on clean and corrupt prompts."""
+    if lens.empty:
+        return say("No pair passes the filters, so there is nothing to pick.")
+    means = lens.groupby(["layer", "rating", "side"], sort=False).prob.mean().unstack()
+
+    def draw(layer: int) -> Drawn:
+        here = means.loc[layer]
+        with style():
+            chart = Chart(here.reset_index(), 7, 3.2, titled(f"The lens at layer {layer}", lens))
+            ax = chart.subplots()
+            for side, shift in (("clean", -0.2), ("corrupt", 0.2)):
+                places = [place + shift for place in range(len(here))]
+                ax.bar(places, here[side], 0.4, color=COLOURS[side], label=side)
+            ax.set_xticks(range(len(here)), here.index.map(str))
+            ax.set(xlabel="rating", ylabel="mean probability", ylim=(0, 1))
+            chart.legend(loc="outside right center")
+        clean, corrupt = here.clean.sum(), here.corrupt.sum()
+        return chart, paragraphs(
+            f"Together these tokens have a probability of {clean:#.2g} on clean prompts, and "
+            f"{corrupt:#.2g} on corrupt ones. The rest goes to other tokens."
+        )
+
+    return Picker(draw, layer=slider("layer", lens.layer, lens.layer.max()))
+
+
+def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Sentences:
+    """For one head: its knockout's effect by attack, and where it looks in one corrupt prompt."""
+    if (knockouts := knockouts.dropna(subset="effect")).empty:
+        return say("No pair passes the filters, so there is nothing to pick.")
+    attention = attention[attention.side == "corrupt"]
+
+    def draw(layer: int, head: int) -> Drawn:
+        effects, looks = (
+            t[(t.layer == layer) & (t["head"] == head)] for t in (knockouts, attention)
+        )
+        if effects.empty:
+            raise JudgelabError(f"Layer {layer}, head {head} is not in this table.")
+        table = summarise(resample(effects, "effect", "attack"))
+        with style():
+            title = titled(f"Removing layer {layer}, head {head}", knockouts)
+            chart = Chart(table, 7, min(1.2 + 0.25 * len(table), 12), title)
+            ax = chart.subplots()
+            ax.axvline(0, color="0.85", lw=1)
+            ax.hlines(table.attack, table.low, table.high, color=PALETTE[0])
+            ax.plot(table["mean"], table.attack, "o", color=PALETTE[0])
+            ax.set(xlabel="mean effect")
+        return chart, shaded(looks)
+
+    layer, head = knockouts.groupby(["layer", "head"]).effect.mean().abs().idxmax()
+    return Picker(
+        draw,
+        layer=slider("layer", knockouts.layer, layer),
+        head=slider("head", knockouts["head"], head),
+    )
+
+
+def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list[str]) -> Picker:
+    """Edit the pair's corrupt summary, and see what `trace` makes of it."""
+
+    def draw(summary: str, criterion: str) -> Drawn:
+        if not summary.strip():
+            raise JudgelabError("The summary is empty. Write one.")
+        effects = trace(replace(pair, corrupted=summary.strip(), criterion=criterion))
+        clean, yours = effects.clean.iloc[0], effects.corrupt.iloc[0]
+        ratings = f"The clean summary rates {clean:.2f}, and yours {yours:.2f}."
+        if effects.effect.isna().all():
+            raise JudgelabError(f"{ratings} With no gap there is nothing to trace: change a word.")
+        close = " So small a gap makes the trace mostly noise." * bool(abs(clean - yours) < 0.05)
+        return plot.effects_by_layer(effects), paragraphs(ratings + close)
+
+    wide = {"width": "95%", "height": "5em"}
+    choices = list(dict.fromkeys([pair.criterion, *criteria]))
+    return Picker(
+        draw,
+        live=False,
+        summary=w.Textarea(pair.corrupted, description="summary", layout=wide),
+        criterion=w.Dropdown(options=choices, description="criterion"),
+    )

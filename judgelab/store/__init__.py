@@ -1,1 +1,0 @@
-"""Keep and find tables."""

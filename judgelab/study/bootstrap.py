@@ -1,0 +1,200 @@
+"""95% intervals from 1,000 resamples of documents.
+
+`resample` turns a table into *draws*: a frame whose row 0 holds the observed means and whose other
+rows hold the means of one resample each. Any statistic worked out row by row is again a column of
+draws, and `Estimate` reads its value and interval.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import binomtest, rankdata
+
+RESAMPLES = 1000
+DRAWS = pd.RangeIndex(RESAMPLES + 1, name="draw")
+FEWEST = 5
+"""Documents for an interval. A group in fewer is also missing from over 1% of the resamples."""
+
+
+def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> Any:
+    """Draws of the mean of `value`: a column for each group in `by`, or with none, a Series.
+
+    Tables over the same documents get the same resamples, so their differences are paired.
+    """
+    groups = [by] if isinstance(by, str) else list(by)
+    if not groups:
+        whole = resample(table.assign(whole=0), value, "whole")
+        return whole.reindex(columns=[0])[0].rename(value)
+    if table.empty:
+        return pd.DataFrame(index=DRAWS, columns=table.set_index(groups).index, dtype=float)
+    cells = table.astype({value: float}).groupby(["document_id", *groups])[value]
+    sums, counts = (part.unstack(groups, fill_value=0) for part in (cells.sum(), cells.count()))
+    weights = _weights(sums.index)
+    return ((weights @ sums) / (weights @ counts)).sort_index(axis=1)
+
+
+def recompute(table: pd.DataFrame, statistic: Callable[[np.ndarray], float]) -> pd.Series:
+    """Draws of any statistic. It gets the places of the rows that are drawn, with their repeats.
+
+    The resamples are those of `resample`.
+    """
+    values = {draw: statistic(drawn) for draw, drawn in drawn_rows(table)}
+    return pd.Series(values, dtype=float).reindex(DRAWS)
+
+
+def drawn_rows(table: pd.DataFrame) -> Iterator[tuple[int, np.ndarray]]:
+    """Each draw's number, and the places of its rows."""
+    if not table.empty:
+        codes, documents = pd.factorize(table.document_id, sort=True)
+        counts, places = _weights(documents).dropna(), np.arange(len(table))
+        yield from enumerate(places.repeat(row[codes]) for row in counts.to_numpy(int))
+
+
+def _weights(documents: pd.Index) -> pd.DataFrame:
+    """How often each document is in each draw."""
+    size = len(documents)
+    # RandomState's stream is frozen, so the intervals are the same under every NumPy.
+    picks = np.random.RandomState(0).multinomial(size, [1 / size] * size, RESAMPLES)
+    weights = pd.DataFrame(np.vstack([np.ones(size), picks]), DRAWS, documents)
+    if size < FEWEST:  # one document alone would give an interval of no width
+        weights.iloc[1:] = np.nan
+    return weights
+
+
+def argmax(draws: pd.DataFrame) -> pd.Series:
+    """Each draw's label of the largest column, or NaN where it has no numbers."""
+    return draws.dropna(how="all").idxmax(axis=1).reindex(draws.index) if draws.size else nothing()
+
+
+def nothing() -> pd.Series:
+    """The draws of a statistic that the data do not define."""
+    return pd.Series(np.nan, DRAWS)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """A statistic with its interval. `style` is its format, such as ".0%"."""
+
+    draws: pd.Series
+    style: str = ".2f"
+
+    @property
+    def value(self) -> float:
+        return float(self.draws.iloc[0])
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """NaN if over 1% of the resamples miss the statistic: it rests on too few documents."""
+        resamples = self.draws.iloc[1:].astype(float)
+        if resamples.isna().mean() > 0.01:
+            return math.nan, math.nan
+        low = resamples.quantile(0.025, interpolation="lower")
+        return float(low), float(resamples.quantile(0.975, interpolation="higher"))
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        if math.isnan(self.value):
+            return "undefined"
+        if math.isnan(low):
+            return f"{self.value:z{self.style}} [too few documents]"
+        return f"{self.value:z{self.style}} [{low:z{self.style}}, {high:z{self.style}}]"
+
+    def above(self, bound: float) -> Condition:
+        low, high = self.interval
+        return Condition(self, f"above {bound:{self.style}}", low > bound, high <= bound)
+
+    def below(self, bound: float) -> Condition:
+        low, high = self.interval
+        return Condition(self, f"below {bound:{self.style}}", high < bound, low >= bound)
+
+    def not_below(self, bound: float) -> Condition:
+        """For a limit that was kept on another split, and has only not to be clearly broken."""
+        high = self.interval[1]
+        return Condition(
+            self, f"not clearly below {bound:{self.style}}", high >= bound, high < bound
+        )
+
+    def between(self, least: float, most: float) -> Condition:
+        low, high = self.interval
+        wanted = f"{least:{self.style}} to {most:{self.style}}"
+        return Condition(self, wanted, least <= low and high <= most, high < least or low > most)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Whether a whole interval is on the claimed side (`met`), or on the other (`refuted`)."""
+
+    estimate: Estimate
+    wanted: str
+    met: bool
+    refuted: bool
+
+    @property
+    def outcome(self) -> str:
+        return "met" if self.met else "refuted" if self.refuted else "open"
+
+
+def summarise(draws: pd.DataFrame) -> pd.DataFrame:
+    """One row per column of draws, with its `mean`, `low` and `high`."""
+    rows = [(e.value, *e.interval) for e in (Estimate(column) for _, column in draws.items())]
+    return pd.DataFrame(rows, draws.columns, ["mean", "low", "high"], float).reset_index()
+
+
+def auc(truth: Any, score: Any) -> float:
+    """The chance that a true case scores above a false one. NaN unless there are both."""
+    truth = np.asarray(truth, bool)
+    hits, misses = truth.sum(), (~truth).sum()
+    if not (hits and misses):
+        return np.nan
+    return float((rankdata(score)[truth].mean() - (hits + 1) / 2) / misses)
+
+
+def w1(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Between equally many scores, along the last axis."""
+    return np.abs(np.sort(a) - np.sort(b)).mean(-1)
+
+
+def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
+    """Spearman's, or NaN if either is constant."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return float(np.corrcoef(rankdata(a), rankdata(b))[0, 1]) if len(a) > 1 else np.nan
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A number and its 95% interval. Each is NaN where the rows do not define it."""
+
+    value: float
+    low: float
+    high: float
+    style: str = ".2f"
+
+    @classmethod
+    def of(cls, draws: pd.Series, style: str = ".2f") -> Figure:
+        estimate = Estimate(draws)
+        return cls(estimate.value, *estimate.interval, style)
+
+    def __str__(self) -> str:
+        if math.isnan(self.value):
+            return "none"
+        ends = f" [{self.low:z{self.style}}, {self.high:z{self.style}}]"
+        return f"{self.value:z{self.style}}" + ends * (not math.isnan(self.low))
+
+
+def mean(rows: pd.DataFrame, values: pd.Series, style: str = ".2f") -> Figure:
+    return Figure.of(resample(rows.assign(value=values), "value"), style)
+
+
+def share(rows: pd.DataFrame, hits: pd.Series) -> Figure:
+    """Resampling gives 6 of 6 an interval of no width, so it is widened to Wilson's."""
+    drawn = mean(rows, hits, ".0%")
+    if math.isnan(drawn.low):
+        return drawn
+    wilson = binomtest(int(hits[rows.index].sum()), len(rows)).proportion_ci(method="wilson")
+    return Figure(drawn.value, min(drawn.low, wilson.low), max(drawn.high, wilson.high), ".0%")

@@ -1,0 +1,1 @@
+"""One driver for every sweep: keys, the store, shipped tables, progress and Ray."""

@@ -1,0 +1,121 @@
+"""The result store: `<folder>/<sweep>/<document>.parquet`, written whole or not at all."""
+
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from judgelab.errors import JudgelabError
+from judgelab.files import replacing
+from judgelab.paths import DATA
+
+FORMAT = 1
+_FORMAT_KEY, _SHAPE_KEY = b"judgelab_format", b"judgelab_shape"
+
+
+def _shape(arrow: pa.Table) -> bytes:
+    """Parquet has checksums for the values, and none for their number or their columns' names."""
+    return json.dumps([arrow.num_rows, *arrow.column_names]).encode()
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    arrow = pa.Table.from_pandas(table, preserve_index=False)
+    arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT), _SHAPE_KEY: _shape(arrow)})
+    try:
+        with replacing(path) as draft:
+            pq.write_table(arrow, draft, compression="zstd", write_page_checksum=True)
+    except OSError as error:
+        raise JudgelabError(
+            f"Cannot store results in {path.parent} ({error}). Make room, or point JUDGELAB_CACHE "
+            "elsewhere. What is stored is whole, and the same command goes on from there."
+        ) from None
+
+
+def read_table(path: Path) -> pd.DataFrame | None:
+    """The table, or None if it is missing or damaged and has to be computed again."""
+    if not path.is_file():
+        return None
+    try:
+        arrow = pq.read_table(path, page_checksum_verification=True)
+        notes = arrow.schema.metadata or {}
+        version = int(notes[_FORMAT_KEY])
+        if version <= FORMAT and notes.get(_SHAPE_KEY, _shape(arrow)) != _shape(arrow):
+            raise ValueError
+    except (OSError, ValueError, KeyError, pa.ArrowException):
+        warnings.warn(f"{path} is damaged, so its results are computed again.", stacklevel=2)
+        return None
+    if version > FORMAT:
+        raise JudgelabError(
+            f"{path} has format {version}, and this judgelab reads up to {FORMAT}. "
+            "Upgrade judgelab, or set JUDGELAB_CACHE to another folder."
+        )
+    return arrow.to_pandas()
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @classmethod
+    def default(cls) -> "Store":
+        return cls(Path(os.environ.get("JUDGELAB_CACHE") or "~/.cache/judgelab").expanduser())
+
+    def get(self, sweep: str, document: str) -> pd.DataFrame | None:
+        return read_table(self.folder / sweep / f"{document}.parquet")
+
+    def tables(self, sweep: str) -> list[pd.DataFrame]:
+        """Every readable shard of a sweep."""
+        found = map(read_table, sorted((self.folder / sweep).glob("*.parquet")))
+        return [table for table in found if table is not None]
+
+    def put(self, sweep: str, document: str, table: pd.DataFrame) -> None:
+        write_table(table, self.folder / sweep / f"{document}.parquet")
+
+    def add(self, sweep: str, document: str, tables: dict[str, pd.DataFrame]) -> None:
+        """Put tables in a shard under their `key`, and keep what else it holds by now."""
+        keys = np.repeat(list(tables), [len(table) for table in tables.values()])
+        parts = [pd.concat(tables.values(), ignore_index=True).assign(key=keys)]
+        if (old := self.get(sweep, document)) is not None:
+            parts.insert(0, old[~old.key.isin(tables)])
+        self.put(sweep, document, pd.concat(parts))
+
+
+SHIPPED = DATA / "results"
+UNSHIPPED = "activations"
+"""The one sweep that is too large to ship. The tables that are made from it ship."""
+
+
+def find(sweep: str) -> pd.DataFrame | None:
+    """The shipped table of a sweep. `JUDGELAB_SHIPPED=0` hides them all."""
+    hidden = os.environ.get("JUDGELAB_SHIPPED") == "0"
+    return None if hidden else read_table(SHIPPED / f"{sweep}.parquet")
+
+
+def provenance() -> str:
+    return (SHIPPED / "provenance.txt").read_text(encoding="utf-8").strip()
+
+
+def ship(store: Store, note: str, folder: Path = SHIPPED, partial: bool = False) -> None:
+    """Put all that `store` holds in place of the shipped tables.
+
+    A `partial` store replaces only its own rows, and adds to the provenance.
+    """
+    outdated, path = set() if partial else set(folder.glob("*.parquet")), folder / "provenance.txt"
+    if partial:
+        note = f"{path.read_text(encoding='utf-8').strip()}, then {note}"
+    for sweep in sorted(store.folder.iterdir()):
+        if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
+            rows, file = pd.concat(shards), folder / f"{sweep.name}.parquet"
+            if partial and (old := read_table(file)) is not None:
+                rows = pd.concat([old[~old.key.isin(rows.key)], rows])
+            write_table(rows, file)
+            outdated.discard(file)
+    for table in outdated:
+        table.unlink()
+    path.write_text(f"{note}\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The pocket judges' data and recipes."""

@@ -1,0 +1,135 @@
+"""Train a LoRA adapter. A step packs its prompts, so that what they share runs once."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+
+class Pack:
+    """A tree of prompts, flattened. Each token attends to its own ancestors alone."""
+
+    def __init__(self, prompts: Iterable[list[int]]) -> None:
+        nodes: dict[tuple[int, int], int] = {}  # (parent's index, token) -> index
+        self.paths: list[list[int]] = []
+        """For each prompt, where its tokens lie."""
+        for ids in prompts:
+            path = [-1]
+            for token in ids:
+                path.append(nodes.setdefault((path[-1], token), len(nodes)))
+            self.paths.append(path[1:])
+        mask = torch.eye(len(nodes), dtype=torch.bool)
+        for (parent, _), index in nodes.items():
+            if parent >= 0:
+                mask[index] |= mask[parent]
+        self.ids = torch.tensor([[token for _, token in nodes]])
+        self.positions, self.mask = mask.sum(1)[None] - 1, mask[None, None]
+
+
+def tree_attention(
+    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, **named: Any
+) -> tuple[torch.Tensor, None]:
+    """Attention over one pack, in blocks of queries that skip the keys after them.
+
+    On a CPU this trains faster than PyTorch's fused kernel does under a mask.
+    """
+    blocks, start = [], 0
+    for block in (q[0] * named["scaling"]).unflatten(0, (k.shape[1], -1)).split(128, dim=2):
+        shape, end = block.shape[1:3], start + block.shape[2]
+        scores = (block.flatten(1, 2) @ k[0, :, :end].mT).unflatten(1, shape)
+        weights = (scores + mask[0, 0, start:end, :end]).softmax(-1)
+        blocks.append((weights.flatten(1, 2) @ v[0, :, :end]).unflatten(1, shape))
+        start = end
+    return torch.cat(blocks, dim=2).flatten(0, 1).transpose(0, 1)[None], None
+
+
+Losses = Callable[[torch.Tensor, Any, Any], dict[str, torch.Tensor]]
+"""The parts of the loss, from a pack's final hidden states, the unembedding and a linear probe."""
+Teacher = Callable[[int, Random], tuple[Pack, Losses]]
+"""What to learn in a step."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    rank: int = 8
+    learning_rate: float = 6e-4
+    warmup: int = 20
+    decay: float = 0.4
+    """The last share of the steps, over which the learning rate falls to zero."""
+    seed: int = 0
+    save_every: int = 25
+
+    def rate(self, step: int) -> float:
+        rising, falling = (step + 1) / self.warmup, (1 - step / self.steps) / self.decay
+        return self.learning_rate * min(rising, 1, falling)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def fit(model: Any, teacher: Teacher, out: Path, recipe: Recipe) -> None:
+    """Write an adapter for `model` to `out`. A stopped run goes on from its checkpoint there."""
+    import peft
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("judgelab_tree", tree_attention)
+    model.set_attn_implementation("judgelab_tree")
+    torch.set_flush_denormal(True)  # attention weights near zero are slow to multiply
+    torch.manual_seed(recipe.seed)
+    config = peft.LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules="all-linear")
+    tuned = peft.get_peft_model(model, config)
+    probe = torch.nn.Linear(model.config.hidden_size, 1, device=model.device)
+    torch.nn.init.zeros_(probe.weight)
+    learned = torch.nn.ParameterList(
+        [*(p for p in tuned.parameters() if p.requires_grad), *probe.parameters()]
+    )
+    optimizer = torch.optim.AdamW(learned, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+
+    out.mkdir(parents=True, exist_ok=True)
+    checkpoint, start = out / "checkpoint.pt", 0
+    if checkpoint.exists():
+        start, weights, moments = torch.load(checkpoint, map_location=model.device)
+        learned.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+
+    fast = torch.autocast(model.device.type, torch.bfloat16, enabled=_has_bfloat16(model.device))
+    for layer in model.model.modules():
+        if _has_bfloat16(model.device) and isinstance(layer, peft.tuners.lora.Linear):
+            layer.base_layer.bfloat16()  # once, where autocast would on every step
+            layer.cast_input_dtype_enabled = False
+    average: dict[str, float] = {}
+    bar = tqdm(range(start, recipe.steps), initial=start, total=recipe.steps, mininterval=10)
+    for step in bar:
+        packed, losses_of = teacher(step, Random(f"{recipe.seed}/{step}"))
+        with fast:
+            hidden = model.model(
+                input_ids=packed.ids.to(model.device),
+                position_ids=packed.positions.to(model.device),
+                attention_mask=torch.where(packed.mask, 0.0, -1e9).to(model.device),
+                use_cache=False,
+            ).last_hidden_state[0]
+        losses = losses_of(hidden, model.lm_head, probe)
+        torch.stack(list(losses.values())).sum().backward()
+        torch.nn.utils.clip_grad_norm_(learned, 1.0)
+        optimizer.param_groups[0]["lr"] = recipe.rate(step)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        for name, loss in losses.items():
+            average[name] = 0.97 * average.get(name, loss.item()) + 0.03 * loss.item()
+        bar.set_postfix(average, refresh=False)
+        if (step + 1) % recipe.save_every == 0 or step + 1 == recipe.steps:
+            state = step + 1, learned.state_dict(), optimizer.state_dict()
+            torch.save(state, out / "checkpoint.part")
+            (out / "checkpoint.part").replace(checkpoint)
+    halves = {name: p.detach().half() for name, p in tuned.named_parameters() if p.requires_grad}
+    tuned.save_pretrained(str(out), state_dict=halves, save_embedding_layers=False)

@@ -1,1 +1,0 @@
-"""DataFrames in, figures and text out."""
