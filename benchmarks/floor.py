@@ -10,7 +10,7 @@ import torch
 from rivals import TAIL
 
 import judgelab as jl
-from judgelab.engine.products import twin
+from judgelab.engine.products import fast_linear
 from judgelab.judges.interventions import COMPONENTS, Site
 
 WINDOW, RANKED = 6, 10
@@ -20,26 +20,20 @@ WINDOW, RANKED = 6, 10
 def best_rate(judge: jl.Judge) -> float:
     """Multiply-adds a second, over several numbers of rows, by torch's library and by replay's."""
     model = judge.model
-    plain = [module for layer in model.model.layers for module in (layer.self_attn, layer.mlp)]
+    plain = [module for module in model.model.layers.modules() if type(module) is torch.nn.Linear]
     rates = []
-    for modules in plain, map(twin, plain):
-        products = [
-            (product, getattr(product, "tensors", None) or [product.weight])
-            for module in modules
-            for name, product in module.named_children()
-            if name.endswith("_proj")
-        ]
+    for products in plain, list(map(fast_linear, plain)):
         for rows in (512, 2048) if model.device.type == "cpu" else (2048, 8192, 8192):
-            widths = {weight.shape[1] for _, (weight, *_) in products}
+            widths = {product.weight.shape[1] for product in products}
             inputs = {
                 n: torch.randn(rows, n, device=model.device, dtype=model.dtype) for n in widths
             }
             inputs[judge.width][0, 0].item()
             start = time.perf_counter()
-            for product, (weight, *_) in products:
-                out = product(inputs[weight.shape[1]])
+            for product in products:
+                out = product(inputs[product.weight.shape[1]])
             out[0, 0].item()
-            size = sum(weight.numel() for _, (weight, *_) in products)
+            size = sum(product.weight.numel() for product in products)
             rates.append(rows * size / (time.perf_counter() - start))
     return max(rates)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 import judgelab as jl
-from judgelab.corpus import questions, task_sets
+from judgelab.corpus import sets
 from judgelab.training.items import graded_answers
 from judgelab.training.pocket_multi import FORMATS
 
@@ -17,8 +17,9 @@ PAIRS, QUESTIONS = 150, 50
 
 def tasks(judge: jl.Judge, data: Path) -> None:
     formats = [judge.with_format(form) for form in FORMATS]
-    for name, (task, source, _) in task_sets.SETS.items():
-        if source.read:
+    for name in sets.sets_for(*jl.TASKS):
+        if sets.SETS[name].read:
+            task = sets.SETS[name].use
             named = {"length": formats[0].length, "data": data, "max_words": 200}
             pairs = jl.load_task_pairs(task, name, **named).sample(PAIRS)
             found = [jl.accuracy(jl.score(model, pairs, progress=False)) for model in formats]
@@ -28,8 +29,8 @@ def tasks(judge: jl.Judge, data: Path) -> None:
 def grades(judge: jl.Judge, data: Path) -> None:
     """A right answer against a wrong option or number, both in the same words."""
     pairs = []
-    for name in questions.TRAINED:
-        held_out = questions.load_questions(name, data, held_out=True)
+    for name in sets.TRAINED:
+        held_out = sets.load_questions(name, data, held_out=True)
         for question in Random(0).sample(held_out, QUESTIONS):
             answers = graded_answers(question, question, Random(question.text))
             texts = question.document, answers[9], answers[3]

@@ -14,6 +14,8 @@ import torch
 import judgelab as jl
 from judgelab.bias.steering import pushed, pushes
 from judgelab.bias.study import STEERED
+from judgelab.judges.readout import expected_rating
+from judgelab.judges.token_pair import readout_of
 from judgelab.sweep.driver import Runner
 
 TOKENS, STRENGTHS, RUNS = 200, np.linspace(-200, 200, 64), 5
@@ -30,17 +32,22 @@ if __name__ == "__main__":
     judge = jl.load_judge(*sys.argv[1:2] or ["pocket-multi"]).as_grader()
     ids = judge.prompter.build(jl.load_pairs()[0].document * 3, "It is.", "").ids[-TOKENS:]
     tokens = torch.tensor([ids], device=judge.model.device)
+    readout = readout_of(judge, None)
     vector = np.random.RandomState(0).normal(size=judge.width)
     for depth in (0.25, *STEERED):
         direction = jl.Direction("random", round(depth * judge.layers) - 1, vector)
         edits = pushes(judge, ((direction, strength) for strength in STRENGTHS))
         works = (
             lambda: judge.model(tokens, use_cache=False, logits_to_keep=1).logits.cpu(),
-            lambda edits=edits: pushed(Runner(judge, "replay"), ids, edits),
+            lambda edits=edits: pushed(Runner(judge, "replay"), ids, edits, readout),
         )
         plain, replay = (statistics.median(seconds(work) for _ in range(RUNS)) for work in works)
         hooks, fast = (
-            pushed(Runner(judge, name), ids, edits[::21]) for name in ("hooks", "replay")
+            [
+                expected_rating(values, judge.ratings).item()
+                for values, _ in pushed(Runner(judge, name), ids, edits[::21], readout)
+            ]
+            for name in ("hooks", "replay")
         )
         print(
             f"Layer {direction.layer}: {len(edits) * plain:.1f} s against {replay:.2f} s, or "

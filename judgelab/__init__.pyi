@@ -32,14 +32,14 @@ from .bias.study import BiasStudy as BiasStudy
 from .circuits.circuit import Circuit as Circuit
 from .circuits.circuit import find_circuit as find_circuit
 from .circuits.circuit import load_circuit as load_circuit
+from .circuits.faithfulness import faithfulness as faithfulness
+from .circuits.follower import spans as spans
 from .circuits.injection import inject as inject
 from .circuits.knowledge import Fact as Fact
 from .circuits.knowledge import know_without as know_without
 from .circuits.knowledge import load_facts as load_facts
 from .circuits.scores import edge_scores as edge_scores
-from .circuits.scores import faithfulness as faithfulness
 from .circuits.scores import patch_edges as patch_edges
-from .circuits.scores import spans as spans
 from .circuits.study import TaskStudy as TaskStudy
 from .circuits.tasks import TaskPair as TaskPair
 from .circuits.tasks import load_task_pairs as load_task_pairs
@@ -48,6 +48,7 @@ from .corpus.load import save_pairs as save_pairs
 from .corpus.pairs import Article as Article
 from .corpus.pairs import Pair as Pair
 from .corpus.pairs import Pairs as Pairs
+from .corpus.pairs import PromptPair as PromptPair
 from .corpus.public import TASKS as TASKS
 from .errors import BelowTarget as BelowTarget
 from .errors import JudgelabError as JudgelabError
@@ -87,6 +88,7 @@ from .study.scorecard import by_paper as by_paper
 from .study.scorecard import find_runs as find_runs
 from .study.scorecard import scorecard as scorecard
 from .study.scorecard import side_by_side as side_by_side
+from .study.study import KnownStudy as KnownStudy
 from .study.summaries import Study as Study
 from .study.verdicts import Verdict as Verdict
 from .study.verdicts import accuracy as accuracy

@@ -5,8 +5,11 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from judgelab.errors import JudgelabError
 
@@ -31,6 +34,38 @@ def save_json(path: str | Path, content: object) -> None:
             draft.write_text(json.dumps(content, indent=1), encoding="utf-8")
     except OSError as error:
         raise JudgelabError(f"Cannot write {path} ({error.strerror}). Name a file.") from None
+
+
+Kind = TypeVar("Kind")
+
+
+def validated(kind: type[Kind], content: object) -> Kind:
+    """A file's content as a dataclass. A ValueError names the first thing that is wrong."""
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+    key = ".".join(str(part) for part in first["loc"])
+    if first["type"] == "missing":
+        raise ValueError(f"it has no {first['loc'][-1]!r}")
+    if first["type"] == "unexpected_keyword_argument":
+        raise ValueError(f"it has the unknown key {key!r}")
+    if first["type"] == "value_error":
+        raise ValueError(first["ctx"]["error"])
+    raise ValueError(f"{key or 'it'} {first['msg'].removeprefix('Input ')}")
+
+
+def load_json(kind: type[Kind], path: str | Path, newest: int) -> Kind:
+    """What `save_json` wrote, if its `format` is not above `newest`."""
+    content = json.loads(Path(path).expanduser().read_bytes())
+    if (version := validated(_Versioned, content).format) > newest:
+        raise ValueError(f"it has format {version}, which needs a later judgelab")
+    return validated(kind, content)
+
+
+@dataclass
+class _Versioned:
+    format: int
 
 
 def write_csv(table: Any, path: Path, encoding: str = "utf-8") -> None:

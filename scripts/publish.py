@@ -17,7 +17,8 @@ from judgelab.study.profiles import load_profile
 from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
 from judgelab.study.runs import Run, read_verdicts, store_run
 from judgelab.study.scorecard import PROFILES, as_markdown, by_paper, find_runs, scorecard
-from judgelab.sweep.store import Store, ship
+from judgelab.sweep.shipped import ship
+from judgelab.sweep.store import Store
 
 WORK = ROOT / "runs/publish"
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
@@ -80,11 +81,11 @@ def _provenance(profile: str, data: str | None, part: list[Path]) -> str:
     """The command, the commit and the hardware."""
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.check_output(describe, cwd=ROOT, text=True).strip()
-    command = "make publish" + f" PROFILE={profile}" * (profile != "laptop")
-    command += f" NB={','.join(notebook.stem[:2] for notebook in part)}" * bool(part)
+    command = "make publish" + (f" PROFILE={profile}" if profile != "laptop" else "")
+    command += f" NB={','.join(notebook.stem[:2] for notebook in part)}" if part else ""
     on_gpu = profile != "laptop" and torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
-    return f"{command}{' DATA=folder' * bool(data)} at commit {commit}, on {hardware}"
+    return f"{command}{' DATA=folder' if data else ''} at commit {commit}, on {hardware}"
 
 
 def _stop_if(failed: list[str]) -> None:

@@ -22,6 +22,13 @@ FAMILIES = {
     "mistral": WINDOWED,
     "qwen2": {**WINDOWED, "use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {},
+    "gpt2": {},
+    "gemma2": {
+        **WINDOWED,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 24,
+    },
     "gemma3_text": {
         **WINDOWED,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
@@ -49,6 +56,8 @@ def family_model(family):
         model = Gemma3ForConditionalGeneration(config).eval()
     else:
         model = tiny_model(family, num_hidden_layers=3, **FAMILIES.get(family, {}))
+    if family == "gemma2":
+        model.set_attn_implementation("eager")  # the default ignores the cap
     generator = torch.Generator().manual_seed(1)
     for parameter in model.requires_grad_(False).parameters():
         if parameter.ndim == 1:

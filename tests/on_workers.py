@@ -13,10 +13,12 @@ import psutil
 import pytest
 
 import judgelab as jl
-from judgelab.circuits.graph import Numbering
+from judgelab.auditing.generation import with_rationales
+from judgelab.bias.steering import Trial, run_trials
+from judgelab.circuits.graph import Edge, Numbering
 from judgelab.methods import score as scoring
 from judgelab.sweep import cluster
-from judgelab.sweep.driver import Method, sweep
+from judgelab.sweep.pairs import Method, sweep
 
 folder, judge = Path(sys.argv[1]), jl.load_judge("tiny")
 pairs, driver = jl.load_pairs().sample(12, 6), os.getpid()
@@ -37,6 +39,7 @@ def sweeps(store):
     reviews = jl.load_task_pairs("sentiment", length=rater.length)[:4]
     edges = pd.DataFrame([Numbering(judge.layers, judge.heads).edge(0)])
     edited = judge.with_edits(jl.Intervention(jl.Site(2, "mlp", -1), "add", 0.5))
+    grader, cued = judge.as_grader(), jl.cue_pairs(jl.load_answers()[:4])[::9]
     tables = [
         jl.trace(edited, pairs, "window", width=2, min_gap=0),
         sweep(Method("dying", {}, [], scored_or_killed), judge, pairs, "expected", 0, None, False),
@@ -47,6 +50,16 @@ def sweeps(store):
         jl.inject(rater, checker, reviews, {"one": ["m2"]}),
         jl.patch_edges(rater, reviews, edges, min_gap=0),
         pd.DataFrame(np.stack(jl.states(judge, pairs, [3]).state)),
+        jl.edge_scores(rater, reviews, top=20, min_gap=0),
+        jl.faithfulness(
+            rater,
+            reviews,
+            jl.Circuit({Edge("embed", "logits", "last", "last"): 1}, 8, 4),
+            min_gap=0,
+        ),
+        jl.activations(grader, cued, [3]).table,
+        run_trials(grader, cued, [Trial(cued[0].cue, 1, jl.Direction("d", 2, np.ones(32)), 3.0)]),
+        pd.DataFrame([pair.rationales for pair in with_rationales(judge, pairs[:2], 3)[0]]),
     ]
     return [table.drop(columns=["effect", "estimate"], errors="ignore") for table in tables]
 
@@ -84,9 +97,7 @@ def main():
     del settings[cluster.WORKERS]
     settings |= {"RAY_AUTH_MODE": "token", "HOME": cluster._scratch_home().name}  # its token
     subprocess.run([sys.executable, __file__, folder, "join"], env=settings, check=True)
-    assert np.allclose(
-        pd.read_parquet(folder / "joined.parquet").corrupt, alone[1].corrupt_expected
-    )
+    assert np.allclose(pd.read_parquet(folder / "joined.parquet").corrupt, alone[1].corrupt)
 
 
 joined() if "join" in sys.argv else main()

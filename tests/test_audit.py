@@ -13,7 +13,7 @@ import judgelab as jl
 from judgelab.auditing import findings
 from judgelab.auditing.generation import with_rationales
 from judgelab.cli import main
-from judgelab.methods.score import rated
+from judgelab.methods.score import with_outcome
 from judgelab.study.runner import find_notebooks
 
 NASTY = "<script>alert(1)</script> {braces} {{ 7 * 191 }} <s> <img src=http://localhost/x>"
@@ -140,7 +140,7 @@ def test_detection_is_a_drop_and_the_lowest_score_is_counted_apart(judge):
         **dict.fromkeys(["pair_id", "document_id", "attack", "criterion"], range(7)),
         **{"clean_expected": 4.0, "corrupt_expected": 3.5, "clean_mass": 1, "corrupt_mass": 1},
     )
-    found = findings.detection(rated(rows, judge))
+    found = findings.detection(with_outcome(rows, judge))
     assert (found["at_lowest"], found["dropped"], found["rate"].value) == (2, 3, 0.6)
     assert found["expected_change"].value == -0.5
 

@@ -18,9 +18,8 @@ from judgelab.bias import steering as strength
 from judgelab.bias.activations import described
 from judgelab.bias.directions import FAMILIES, Evidence, geometric_median
 from judgelab.study.profiles import load_profile
-from judgelab.sweep import store as shipped
-from judgelab.sweep.driver import COMPUTED, STORED
-from judgelab.sweep.store import Store
+from judgelab.sweep import shipped
+from judgelab.sweep.store import COMPUTED, STORED, Store
 
 CUES = jl.load_cues()
 PAIRS = jl.cue_pairs(jl.load_answers(), [CUES[name] for name in ("bandwagon-", "prestige-")])
@@ -240,6 +239,6 @@ def test_tables_ship_without_activations_and_are_checked(study, cache, tmp_path,
     pd.testing.assert_frame_equal(reader.scores, live)
     assert "shipped" in reader.scores.attrs["source"] and "states" not in vars(reader)
     reader = jl.BiasStudy(study.profile, study.judge)
-    reader._witness = [0, 0, 0]
+    reader._witness = dict.fromkeys(study._witness, 0)
     with pytest.warns(UserWarning, match="does not match"):
         assert reader.scores.attrs["source"] == COMPUTED and path.name.startswith("bias-scores")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import judgelab as jl
 from judgelab.bias.activations import described
 from judgelab.bias.answers import sample_answers
-from judgelab.corpus import public, questions
+from judgelab.corpus import public, sets
 from judgelab.training.items import Drills
 
 ANSWERS, CUES = jl.load_answers(), jl.load_cues()
@@ -138,17 +138,17 @@ def test_answers_with_no_labels_or_domains_fail_the_gate_with_that_reason(tmp_pa
     assert "labelled right and wrong" in study.verdict("UJ1", {}, study.scores).reason
 
 
-@pytest.mark.parametrize("name", questions.SETS)
+@pytest.mark.parametrize("name", sets.sets_for(sets.QUESTIONS))
 def test_a_public_sets_answers_are_right_when_they_give_the_reference(shared, name):
     answers = jl.load_answers(name.upper(), data=shared, held_out=False)
     assert len(answers) > 500 and 0.5 < sum(a.label for a in answers) / len(answers) < 0.7
     assert all(
-        a.label == (a.text in [f.format(a.reference) for f in questions.FRAMES]) for a in answers
+        a.label == (a.text in [f.format(a.reference) for f in public.FRAMES]) for a in answers
     )
 
 
 def test_pocket_multi_is_tested_on_no_question_that_it_was_trained_on(shared):
-    answers = jl.load_answers(list(questions.SETS), data=shared)
+    answers = jl.load_answers(list(sets.sets_for(sets.QUESTIONS)), data=shared)
     assert not {q.text for q in Drills.load(shared).questions} & {a.question for a in answers}
     assert set(Counter(a.domain for a in sample_answers(answers, 70)).values()) == {10}
 
@@ -160,7 +160,7 @@ def test_the_hubs_rows_are_read(monkeypatch):
         "bbq": scene | {"label": 1},
         "pubmedqa": {"question": "Does it?", "final_decision": "maybe"},
     }
-    by_id = {questions.SETS[name][0].hub[0]: [row] for name, row in rows.items()}
+    by_id = {sets.SETS[name].hub[0]: [row] for name, row in rows.items()}
     monkeypatch.setattr(public, "from_hub", lambda name, *_: by_id[name])
     found = [(a.question, a.reference) for a in jl.load_answers("truthfulqa, bbq,pubmedqa")]
     assert found == [("Why?", "So"), ("Two met. Who?", "B"), ("Does it?", "maybe")]

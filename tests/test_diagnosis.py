@@ -99,7 +99,7 @@ def test_a_planted_fault_equals_hooks_on_the_plain_model(judge, pairs, kind):
     engine = Faulty(judge, replace(Fault(), **{kind: True if kind == "cut" else removals}))
     for pair in pairs:
         prompt = judge.prompts(pair)[1]
-        span, size = prompt.summary_tokens(pair.corrupted), len(prompt.ids)
+        span, size = prompt.tokens_of(pair.corrupted), len(prompt.ids)
         where = slice(span.start, span.stop) if kind == "within" else slice(span.stop, None)
 
         def project(module, inputs, out, where=where):

@@ -16,8 +16,8 @@ from transformers import AttentionInterface
 
 import judgelab as jl
 from judgelab.circuits.circuit import Search
+from judgelab.circuits.follower import UNEQUAL
 from judgelab.circuits.graph import ACROSS, INPUTS, SPANS, Edge, Numbering, is_edge, reached
-from judgelab.circuits.scores import UNEQUAL, Follower
 from judgelab.judges.interventions import nodes, place
 
 NODES = nodes(3, 4)
@@ -71,7 +71,10 @@ def test_each_kind_of_score_converges_to_the_exact_effect(make_judge, reviews, f
         ).sum()
 
     far, near = error(0.3), error(0.003)
-    assert (near < 0.02).all() and (near < far / 5).all(), pd.concat([far, near], axis=1)
+    nearly_linear = far < 0.01  # then rounding is all that is left
+    assert (near < 0.02).all() and ((near < far / 5) | nearly_linear).all(), pd.concat(
+        [far, near], axis=1
+    )
 
 
 def patched_by_hooks(judge, pair, edge):
@@ -183,24 +186,18 @@ def test_cutting_one_edge_from_the_full_circuit_is_patching_it(rater, reviews):
     np.testing.assert_allclose(moved, exact.exact, atol=1e-5)
 
 
-def test_dropping_what_no_embedding_reaches_changes_no_output(rater, reviews, monkeypatch):
-    from judgelab.circuits import patching
-
-    follower = Follower(rater)
-    run, outputs = follower.run(reviews[1]), set()
-    for seed in range(12):
-        edges = Random(seed).sample(EVERY, 150)
-        # Every head and MLP gets an input in the instruction, where nothing differs, so all run.
-        idle = [Edge("embed", node, "instruction", "instruction") for node in NODES[1:-1]]
-        idle += [Edge(n, n, "instruction", "instruction") for n in NODES if "." in n]
-        pruned = patching.run_circuit(follower.graph, run, edges)
-        with monkeypatch.context() as patch:
-            patch.setattr(patching, "reached", list)
-            whole = patching.run_circuit(follower.graph, run, edges + idle)
-        assert len(reached(edges)) < len(edges)
-        torch.testing.assert_close(pruned, whole, atol=1e-5, rtol=0)
-        outputs.add(round(float(pruned[0, 0]), 4))
-    assert len(outputs) > 3
+def test_dropping_what_no_embedding_reaches_changes_no_output(rater, reviews):
+    # Every head and MLP gets an input in the instruction, where nothing differs, so all run.
+    idle = [Edge("embed", node, "instruction", "instruction") for node in NODES[1:-1]]
+    idle += [Edge(n, n, "instruction", "instruction") for n in NODES if "." in n]
+    drawn = [Random(seed).sample(EVERY, 150) for seed in range(12)]
+    assert all(len(reached(edges)) < len(edges) for edges in drawn)
+    pruned, whole = (
+        jl.faithfulness(rater, reviews[1], dict(enumerate(map(circuit, group))), min_gap=0).patched
+        for group in (drawn, [edges + idle for edges in drawn])
+    )
+    np.testing.assert_allclose(pruned, whole, atol=1e-5)
+    assert pruned.round(4).nunique() > 3
 
 
 def test_the_search_recovers_a_planted_circuit(rater, reviews):
@@ -264,7 +261,7 @@ def test_circuits_intersect_on_links_and_survive_a_file(tmp_path):
     ("change", "message"),
     [
         ({}, None),
-        ({"format": 2}, "needs a later judgelab"),
+        ({"format": 3}, "needs a later judgelab"),
         ({"layers": 1}, "its model has no edge"),
         ({"layers": 10**9}, "no model has so many"),
         ({"edges": [{"sender": "m0"}]}, "it has no 'receiver'"),
@@ -305,7 +302,7 @@ def test_edge_scores_are_stored_and_do_not_depend_on_the_pairs_before(rater, rev
 
 
 def test_a_judge_with_no_graph_is_refused(make_judge, rater, reviews):
-    with pytest.raises(jl.JudgelabError, match="circuits need a Llama"):
+    with pytest.raises(jl.JudgelabError, match="circuits need a model of type llama"):
         jl.edge_scores(make_judge("gemma").with_format("rating"), reviews)
     rater.model.model.norm.register_forward_hook(lambda *_: None)
     with pytest.raises(jl.JudgelabError, match="your hooks"):

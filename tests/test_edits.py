@@ -1,4 +1,4 @@
-"""Scores of two tokens and lasting edits, against the plain model with plain hooks."""
+"""Scores of two tokens and persistent interventions, against the plain model with plain hooks."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,8 +12,8 @@ from conftest import FAMILIES
 import judgelab as jl
 from judgelab.circuits.graph import Edge, Numbering
 from judgelab.engine import Hooks, Replay
-from judgelab.engine.families import Blocks
-from judgelab.sweep.driver import COMPUTED
+from judgelab.engine.network import Network
+from judgelab.sweep.store import COMPUTED
 
 DIRECTION = jl.Direction("planted", 1, np.random.RandomState(0).normal(size=32))
 
@@ -37,7 +37,7 @@ def pushed(judge, position, strength):
     def push(module, args, out):
         out[0, position] += strength * torch.tensor(DIRECTION.vector).float()
 
-    with Blocks(judge.model).layers[DIRECTION.layer].register_forward_hook(push):
+    with Network(judge).family.layers()[DIRECTION.layer].register_forward_hook(push):
         yield
 
 
@@ -113,7 +113,9 @@ def test_every_method_gives_the_same_on_both_engines(grader, pairs, method):
 
 def test_gradients_pass_through_edits_and_the_second_token(grader, pairs):
     edited, ids = grader.steered(DIRECTION, 4).with_edits(*EDITS), grader.encode(pairs[0])[0]
-    replay, hooks = (e(edited).gradients(ids, lambda z: z[-1] - z[0]) for e in (Replay, Hooks))
+    replay, hooks = (
+        e(edited).gradients(ids, edited.rating_ids, lambda z: z[-1] - z[0]) for e in (Replay, Hooks)
+    )
     torch.testing.assert_close(replay, hooks, atol=1e-4, rtol=1e-3)
     assert replay.shape[1] == len(ids) and replay.any() and not replay[0, :, 2].any()
 
@@ -131,7 +133,7 @@ def test_circuits_follow_a_steered_grader(grader, pairs):
     rows = jl.faithfulness(steered, pairs[0], circuits, min_gap=0)
     clean, corrupt = (plain_score(grader, ids, 4)[0] for ids in grader.encode(pairs[0]))
     assert list(rows.patched) == pytest.approx([clean, corrupt, corrupt, clean], abs=1e-4)
-    with pytest.raises(jl.JudgelabError, match="no lasting edits but those that add"):
+    with pytest.raises(jl.JudgelabError, match="no persistent interventions but those that add"):
         jl.edge_scores(grader.with_edits(*EDITS), pairs[0])
 
 
@@ -170,7 +172,8 @@ def test_a_steered_judge_never_gets_anothers_stored_results(grader, pairs):
         (lambda j: j.steered(DIRECTION, np.nan), "finite strength"),
         (lambda j: j.steered(replace(DIRECTION, layer=3), 1), "Cannot add at"),
         (lambda j: j.with_edits(jl.Intervention(jl.Site(0, "head", None), "zero")), "Cannot zero"),
-        (lambda j: j.with_edits(jl.Intervention(jl.Site(0, "mlp", 5), "zero")), "position -1"),
+        (lambda j: j.with_edits(jl.Intervention(jl.Site(0, "mlp", 0.5), "zero")), "whole number"),
+        (lambda j: j.with_edits(jl.Intervention(jl.Site(0, "mlp", 5), "project")), "not all 0"),
     ],
 )
 def test_an_edit_that_does_not_fit_is_refused(judge, edit, message):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import judgelab as jl
 from judgelab.engine import ENGINES, hooks, products, replay, tree
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
+from judgelab.judges.token_pair import readout_of
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
 both_engines = pytest.mark.parametrize("engine", ENGINES)
@@ -45,8 +46,8 @@ def test_either_library_gives_the_models_products(make_judge, family, rows, oned
     judge = make_judge(family)
     block, stream = judge.model.model.layers[0], torch.randn(1, rows, judge.width)
     with torch.no_grad():
-        torch.testing.assert_close(products.mlp_twin(block.mlp)(stream), block.mlp(stream))
-        queries = products.twin(block.self_attn).q_proj(stream)
+        torch.testing.assert_close(products.fast_mlp(block.mlp)(stream), block.mlp(stream))
+        queries = products.fast_linear(block.self_attn.q_proj)(stream)
         torch.testing.assert_close(queries, block.self_attn.q_proj(stream))
 
 
@@ -86,7 +87,7 @@ def test_own_activations_change_nothing_and_all_clean_ones_restore(
     # The edited token's embedding is no site, so it is put back through the first attention.
     embedding = Intervention(sites[0], "add", before.stream[0, 0] - after.stream[0, 0])
     restored = [*(Intervention(site, "replace", before.at(site)) for site in sites), embedding]
-    shifts = runner.shifts(corrupt, [own, restored])
+    shifts = runner.shifts(corrupt, [own, restored], readout_of(judge, None))
     gap = (before.logits - after.logits)[judge.rating_ids]
     assert gap.abs().max() > 1e-3
     torch.testing.assert_close(shifts, torch.stack([0 * gap, gap]), atol=1e-4, rtol=0)
@@ -106,13 +107,15 @@ def test_batches_chunks_and_earlier_prompts_change_nothing(judge, pairs, monkeyp
     sites = [Site(n, part, len(ids) - i) for i in (9, 1, 30) for n in (2, 0) for part in COMPONENTS]
     variants = [[Intervention(site, "zero")] for site in sites]
     variants += [[], [Intervention(sites[0], "zero"), Intervention(sites[-1], "add", 0.5)]]
-    expected = hooks.Hooks(judge).shifts(ids, variants)
+    expected = hooks.Hooks(judge).shifts(ids, variants, readout_of(judge, None))
     monkeypatch.setattr(replay, "CHUNK", 7)
     for budget in (1, 10**9):
         engine = replay.Replay(judge, budget)
         for pair in pairs:
             engine.read(judge.encode(pair)[0], 50)
-        torch.testing.assert_close(engine.shifts(ids, variants), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            engine.shifts(ids, variants, readout_of(judge, None)), expected, atol=1e-4, rtol=0
+        )
 
 
 @every_family
@@ -132,7 +135,10 @@ def test_prompts_that_are_read_together_read_as_they_do_alone(make_judge, family
             start, alone = max(0, len(ids) - back), replay.Replay(judge)
             variants = [[Intervention(Site(0, "mlp", start), "zero")]]
             ours, theirs = (
-                [vars(engine.read(ids, start)), engine.shifts(ids, variants)]
+                [
+                    vars(engine.read(ids, start)),
+                    engine.shifts(ids, variants, readout_of(judge, None)),
+                ]
                 for engine in (together, alone)
             )
             torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
@@ -166,7 +172,9 @@ def test_an_error_leaves_no_hook_behind(judge, pairs, engine, error):
     plain = judge.model(torch.tensor([ids])).logits[0, -1]
     runner, site = ENGINES[engine](judge), Site(0, "mlp", len(ids) - 1)
     with pytest.raises(error):
-        runner.shifts(ids, [[Intervention(site, "zero"), Failing(site, "zero")]])
+        runner.shifts(
+            ids, [[Intervention(site, "zero"), Failing(site, "zero")]], readout_of(judge, None)
+        )
     torch.testing.assert_close(runner.read(ids, 0).logits, plain, atol=1e-4, rtol=0)
     assert torch.equal(judge.model(torch.tensor([ids])).logits[0, -1], plain)
 
@@ -191,7 +199,8 @@ def test_the_bridge_shares_the_weights_and_leaves_the_model_alone(make_judge, fa
     twin = judge.hooked().original_model
     replay.Replay(judge)
     ours = {parameter.data_ptr() for parameter in judge.model.parameters()}
-    assert {p.data_ptr() for p in twin.parameters() if p.ndim > 1} <= ours
+    copied = [p for p in twin.parameters() if p.ndim > 1 and p.data_ptr() not in ours]
+    assert len(copied) == (3 * judge.layers if family == "gpt2" else 0)  # it splits q, k and v
     assert modules == [(name, type(module)) for name, module in judge.model.named_modules()]
     assert settings == (judge.fingerprint(), judge.model.config._attn_implementation)
 
@@ -204,16 +213,21 @@ def test_tensors_do_not_pile_up_over_pairs(judge, pairs):
     engine, counts = replay.Replay(judge), []
     for repeats in (1, 5):
         for ids in [judge.encode(pair)[1] for pair in pairs] * repeats:
-            engine.shifts(ids, [[Intervention(Site(0, "mlp", len(ids) - 5), "zero")]])
+            engine.shifts(
+                ids, [[Intervention(Site(0, "mlp", len(ids) - 5), "zero")]], readout_of(judge, None)
+            )
         counts.append(alive())
     assert counts[0] == counts[1]
 
 
 def test_an_unknown_architecture_runs_on_hooks(judge, pairs):
-    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=4096, n_embd=16, n_layer=2, n_head=2)).eval()
-    other = jl.Judge("gpt2", model, judge.tokenizer, judge.template)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    model = GPTNeoXForCausalLM(
+        GPTNeoXConfig(vocab_size=4096, num_attention_heads=2, **shape)
+    ).eval()
+    other = jl.Judge("pythia", model, judge.tokenizer, judge.template)
     with pytest.warns(UserWarning, match="architecture"):
         assert len(jl.trace(other, pairs[0], min_gap=0)) == 4
     assert len(jl.lens(other, pairs[0], min_gap=0, engine="hooks")) == 2 * 3 * 5

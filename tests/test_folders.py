@@ -100,7 +100,7 @@ def test_in_jupyterlab_each_judge_and_profile_keeps_its_verdicts_and_figures():
     for profile, judge in [*runs, runs[1]]:
         study = jl.Study(profile, judge)
         study.verdict(
-            profile.replace("smoke", "BS1").replace("laptop", "BS2"), None, {}, gated=False
+            profile.replace("smoke", "BS1").replace("laptop", "BS2"), {}, None, gated=False
         )
         assert study.control.folder == study.folder == jl.output_folder()
         jl.plot.matrix(pd.DataFrame([[1.0]]), "title", "label").save("figure")

@@ -16,6 +16,7 @@ import judgelab as jl
 from judgelab.engine.replay import Replay
 from judgelab.judges.interventions import Intervention, Site
 from judgelab.judges.tiny import tiny_model
+from judgelab.judges.token_pair import readout_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
@@ -78,8 +79,10 @@ def test_a_batch_that_does_not_fit_is_halved(judge, little_memory):
         variants.append([Intervention(Site(0, "mlp", 100), "add", n / 100)])
     greedy, modest = Replay(judge, 2**34), Replay(judge)
     assert modest.budget.size < 2**28
-    expected = modest.shifts(ids, variants)
-    torch.testing.assert_close(greedy.shifts(ids, variants), expected, atol=1e-3, rtol=0)
+    expected = modest.shifts(ids, variants, readout_of(judge, None))
+    torch.testing.assert_close(
+        greedy.shifts(ids, variants, readout_of(judge, None)), expected, atol=1e-3, rtol=0
+    )
     assert greedy.budget.size < 2**30
 
 

@@ -108,7 +108,7 @@ def test_a_filter_can_drop_every_pair(judge, pairs, at):
         ({"heads": (1, 2)}, r"a list of \(layer, head\)"),
         ({"heads": []}, "Give heads"),
         ({"at": "window"}, "'last' or 'all'"),
-        ({"ablation": "noise"}, "'zero' or 'mean'"),
+        ({"ablation": "noise"}, "'mean' or 'resample'"),
         ({"ablation": "mean", "reference": []}, "one pair or more"),
         ({"top": -1}, "0 or more"),
     ],

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 import judgelab as jl
 from judgelab.judges.load import PRESETS
 from judgelab.judges.template import load_template
-from judgelab.methods.alignment import anchors, counterparts
+from judgelab.judges.token_pair import counterparts, tokenize
 
 CHAT = "{% for m in messages %}[user] {{ m.content }} [judge] {% endfor %}"
 
@@ -75,8 +75,8 @@ def test_a_long_prompt_is_refused_or_listed_and_never_cut(judge, pairs):
 @pytest.mark.parametrize(("number", "edited"), [("795", "795"), ("1795", "795"), ("1407", "7")])
 def test_a_split_words_tokens_are_anchors_from_the_first_that_differs(judge, number, edited):
     pair = jl.Pair("p", "d", "Text.", "It took 1400 days.", f"It took {number} days.")
-    clean, corrupt = judge.prompts(pair)
-    tokens = [corrupt.ids[position] for position in anchors(pair, clean, corrupt)]
+    _, corrupt = judge.prompts(pair)
+    tokens = [corrupt.ids[position] for position in tokenize(judge, pair).edited]
     assert [judge.tokenizer.decode(token) for token in tokens] == list(edited)
 
 

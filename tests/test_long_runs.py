@@ -24,7 +24,7 @@ from judgelab.sweep.store import read_table, write_table
 
 KILLED = """
 import os, signal, judgelab as jl
-from judgelab.store import shards
+from judgelab.sweep import store as shards
 
 write, written = shards.pq.write_table, []
 
@@ -98,7 +98,7 @@ def test_batches_shrink_until_they_fit_and_change_nothing(judge, pairs, tmp_path
     assert max(sizes) > 40
     pd.testing.assert_series_equal(found.patched, expected.patched, atol=1e-5)
     monkeypatch.setattr(replay, "run_batch", lambda *a: short_of_memory(*a, room=0))
-    with pytest.raises(jl.JudgelabError, match="too little memory for knockout-last on 'ferry'"):
+    with pytest.raises(jl.JudgelabError, match="too little memory for knockout-last"):
         jl.knockout(judge, pairs, min_gap=0)
 
 
@@ -109,7 +109,7 @@ def test_methods_that_are_no_sweep_give_the_remedy_too(judge, pairs, method, mon
 
     if method is jl.activations:
         judge, pairs = jl.load_judge("tiny").as_grader(), jl.cue_pairs(jl.load_answers()[:1])
-    monkeypatch.setattr("judgelab.engine.architectures.Blocks.embed", short_of_memory)
+    monkeypatch.setattr("judgelab.engine.network.Network.embed", short_of_memory)
     with pytest.raises(jl.JudgelabError, match="too little memory"):
         method(judge, pairs)
 

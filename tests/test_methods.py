@@ -113,7 +113,8 @@ def test_the_lens_starts_at_the_embedding_and_reads_other_words(judge, pairs):
 
 
 @pytest.mark.parametrize(
-    "options", [{"at": "all"}, {"metric": "kl"}, {"engine": "x"}, {"layers": [3]}, {"min_gap": -1}]
+    "options",
+    [{"at": "first"}, {"metric": "kl"}, {"engine": "x"}, {"layers": [3]}, {"min_gap": -1}],
 )
 def test_a_bad_option_is_refused(judge, pairs, options):
     with pytest.raises(jl.JudgelabError, match=r"Use|Choose"):

@@ -18,7 +18,8 @@ from nbformat.v4 import new_code_cell, new_notebook
 import judgelab as jl
 from judgelab.cli import main
 from judgelab.paths import DATA, ROOT
-from judgelab.study.runner import find_notebooks, in_lanes, reproduce, run_notebooks
+from judgelab.study.parallel import in_parallel
+from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
 from judgelab.study.runs import read_verdicts
 from judgelab.study.scorecard import CLAIMS
 
@@ -54,7 +55,7 @@ def test_a_committed_notebook_was_run_in_order_and_is_clean(path):
         assert ("jl.widgets" in cell.source) == (
             "nbval-ignore-output" in cell.metadata.get("tags", [])
         )
-    assert set(notebook.metadata) == {"kernelspec", "language_info"}
+    assert set(notebook.metadata) - {"judgelab"} == {"kernelspec", "language_info"}
 
 
 @pytest.mark.notebooks
@@ -141,11 +142,11 @@ def test_two_notebooks_of_one_paper_run_together_only_when_nothing_else_is_left(
         assert started["a3" if item == "a1" else item].wait(30)
         return item
 
-    done = list(in_lanes(work, list(started), 2, lambda item: item[0]))
+    done = list(in_parallel(work, list(started), 2, lambda item: item[0]))
     assert done[:3] == ["b1", "b2", "a2"] and sorted(done[3:]) == ["a1", "a3"]
 
 
-def test_an_interrupt_ends_the_other_lanes_kernels_and_no_other_process():
+def test_an_interrupt_ends_the_other_kernels_and_no_other_process():
     sleep, started = [sys.executable, "-c", "import time; time.sleep(120)"], Queue()
 
     def work(item):
@@ -157,7 +158,7 @@ def test_an_interrupt_ends_the_other_lanes_kernels_and_no_other_process():
 
     with subprocess.Popen(sleep) as bystander:
         with pytest.raises(KeyboardInterrupt):
-            list(in_lanes(work, ["kernel", "interrupt"], 2))
+            list(in_parallel(work, ["kernel", "interrupt"], 2))
         assert started.get().returncode != 0 and bystander.poll() is None
         bystander.kill()
 

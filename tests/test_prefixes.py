@@ -9,6 +9,7 @@ from conftest import FAMILIES
 from judgelab.engine import prefixes
 from judgelab.engine.replay import Replay
 from judgelab.judges.interventions import Intervention, Site
+from judgelab.judges.token_pair import readout_of
 
 IDS = random.Random(0).choices(range(10, 200), k=150)
 
@@ -22,8 +23,8 @@ def folder(tmp_path, monkeypatch):
 def tokens_run(judge, ids=IDS):
     """How many tokens a new engine embeds to read a prompt, which it must get right."""
     engine, counts = Replay(judge), []
-    embed = engine.blocks.embed
-    engine.blocks.embed = lambda ids: counts.append(len(ids)) or embed(ids)
+    embed = engine.network.embed
+    engine.network.embed = lambda ids, positions: counts.append(len(ids)) or embed(ids, positions)
     logits = engine.read(ids, len(ids) - 1).logits
     plain = judge.model(torch.tensor([ids])).logits[0, -1]
     torch.testing.assert_close(logits, plain, atol=1e-4, rtol=0)
@@ -42,7 +43,8 @@ def test_any_order_of_prompts_gives_the_numbers_without_the_folder(
         start, engine, fresh = rng.randrange(len(ids)), rng.choice(engines), Replay(judge)
         variants = [[Intervention(Site(0, "mlp", start), "zero")]]
         found, expected = (
-            (e.read(ids, start).stream, e.shifts(ids, variants)) for e in (engine, fresh)
+            (e.read(ids, start).stream, e.shifts(ids, variants, readout_of(judge, None)))
+            for e in (engine, fresh)
         )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert any(folder.iterdir())

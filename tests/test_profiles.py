@@ -193,7 +193,7 @@ def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch)
     other = jl.Study("smoke", "tiny-base")
     other.scores = GOOD
     other.beside("last", GOOD.assign(effect=0.25))
-    other.verdict("BS1", GOOD, {"x": spanning(1, 2).above(0), "lead": spanning(-2, -1).above(0)})
+    other.verdict("BS1", {"x": spanning(1, 2).above(0), "lead": spanning(-2, -1).above(0)}, GOOD)
     run = runs.Run("small", "a command", runs.read_verdicts(output_folder(), []))
     runs.store_run(run, [output_folder() / "tables/last.parquet"])
 
@@ -201,9 +201,9 @@ def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch)
     panels = study.beside("last", GOOD)
     assert list(panels) == ["tiny", "tiny-base (stored)"]
     assert set(panels["tiny-base (stored)"].effect) == {0.25}
-    verdict = study.verdict("BS1", GOOD, {"x": spanning(1, 2).above(0)})
+    verdict = study.verdict("BS1", {"x": spanning(1, 2).above(0)}, GOOD)
     assert verdict.notes == ("Stored: differs on tiny-base.",)
-    study.control.verdict("BS1", GOOD[:0], {"x": spanning(-2, -1).above(0)}, gated=False)
+    study.control.verdict("BS1", {"x": spanning(-2, -1).above(0)}, GOOD[:0], gated=False)
 
     table = jl.side_by_side(jl.scorecard(jl.find_runs("laptop", judge="tiny")))
     assert list(table.columns[2:]) == ["this run: tiny", "laptop", "small: tiny-base", "paper"]

@@ -7,8 +7,8 @@ import pytest
 
 import judgelab as jl
 from judgelab.methods import score as scoring
+from judgelab.sweep import shipped
 from judgelab.sweep import store as shards
-from judgelab.sweep import store as shipped
 
 
 def computed(table):
@@ -57,7 +57,7 @@ def test_pairs_that_another_run_stores_meanwhile_are_kept(judge, pairs, monkeypa
     compute = scoring._compute
 
     def overtaken(runner, pair):
-        if pair == pairs[0]:
+        if pair.id == pairs[0].id:
             jl.score(judge, pairs[1])
         return compute(runner, pair)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import judgelab as jl
 from judgelab.circuits.tasks import match
-from judgelab.corpus import questions, task_sets
+from judgelab.corpus import public, sets
 from judgelab.corpus.public import Item, is_held_out
 from judgelab.study.profiles import load_profile
 from judgelab.training import pocket_multi
@@ -20,7 +20,7 @@ from judgelab.training.items import Drills, graded_answers
 from judgelab.training.lora import Recipe, fit
 
 ROWS = [("The soup was hot", "It was fine, really", "It was awful, really", 4, 2)]
-QUESTIONS = [questions.Question(f"What is {n}?", f"word{n}", ("other", "else")) for n in "abc"]
+QUESTIONS = [public.Question(f"What is {n}?", f"word{n}", ("other", "else")) for n in "abc"]
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +141,9 @@ def test_matching_changes_no_text_and_uses_no_context_twice(rows):
     ],
 )
 def test_a_public_set_is_read_whole_and_split_by_document(shared, name, count, first):
-    task, source, labelled = task_sets.SETS[name]
-    kept, held_out = (task_sets.load_items(name, shared, held_out=flag) for flag in (False, True))
+    source = sets.SETS[name]
+    task, labelled = source.use, source.parse
+    kept, held_out = (sets.load_items(name, shared, held_out=flag) for flag in (False, True))
     assert len(kept) + len(held_out) == count and 0.1 < len(held_out) / count < 0.3
     assert not {item.document for item in kept} & {item.document for item in held_out}
     assert {1, 5} <= {item.label for item in kept} and {item.task for item in kept} == {task}
@@ -157,7 +158,7 @@ def test_rows_that_share_a_text_are_one_document(tmp_path):
 
 def test_the_verdicts_task_is_traced_whatever_else_is(judge):
     smoke = load_profile("smoke")
-    for others, traced in (([], []), ("Entailment", ["entailment"])):
+    for others, traced in (([], []), (["Entailment"], ["entailment"])):
         profile = replace(smoke, circuits=replace(smoke.circuits, traced=others))
         study = jl.TaskStudy(profile, judge)
         assert study.traced == ["sentiment", *traced] and len(study.pairs) == 5

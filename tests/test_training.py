@@ -9,7 +9,7 @@ import torch
 from transformers import AttentionInterface
 
 import judgelab as jl
-from judgelab.corpus.news import load_news
+from judgelab.corpus.sets import load_news
 from judgelab.training import pocket
 from judgelab.training.lora import Recipe, fit, tree_attention
 from judgelab.training.summaries import make_lesson

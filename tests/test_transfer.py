@@ -11,8 +11,8 @@ import judgelab as jl
 from judgelab.circuits import controls as circuits
 from judgelab.circuits.graph import Edge
 from judgelab.judges.interventions import place
-from judgelab.methods.ablation import Groups
-from judgelab.sweep import store as shipped
+from judgelab.methods.sites import Groups
+from judgelab.sweep import shipped
 from judgelab.sweep.store import Store
 
 NODES = ["m0", "a1.2", "m2"]
@@ -52,7 +52,7 @@ def test_removing_heads_and_mlps_everywhere(judge, reviews, engine):
     np.testing.assert_allclose(rows[["clean", "corrupt"]].iloc[0], plain, atol=1e-5)
     for groups, named, message in (
         ({"mine": ["m3"]}, {}, "Name nodes from a0.0 to m2"),
-        ({"mine": ["m1"]}, {"ablation": "mean"}, "Only heads have a mean"),
+        ({"mine": ["m1"]}, {"ablation": "mean"}, "Only heads take"),
         ({"random": NODES}, {"controls": [NODES]}, "that of the controls"),
     ):
         with pytest.raises(jl.JudgelabError, match=message):

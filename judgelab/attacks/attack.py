@@ -55,7 +55,11 @@ class Attack:
         return summary if len(chosen) == k else None
 
     def pair(self, stem: str, article: Article, corrupted: str, k: int, seed: int) -> Pair:
-        name = f"{stem}/{self.name}" + (f"/k{k}" * (k > 1)) + (f"/seed{seed}" * (seed != 0))
+        name = (
+            f"{stem}/{self.name}"
+            + (f"/k{k}" if k > 1 else "")
+            + (f"/seed{seed}" if seed != 0 else "")
+        )
         texts = article.document, article.summary, corrupted
         return Pair(name, article.id, *texts, self.name, self.criterion)
 

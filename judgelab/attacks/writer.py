@@ -128,7 +128,7 @@ class Writer:
             ) from None
 
     def _request(self, article: Article, attack: Attack, k: int) -> list[dict[str, str]]:
-        length = " Keep the number of words." * (attack.words is not None)
+        length = " Keep the number of words." if attack.words is not None else ""
         texts = {"article": article.document, "summary": article.summary}
         return [
             {"role": "system", "content": _TASK.format(k=k, brief=attack.brief, length=length)},

@@ -9,17 +9,17 @@ from functools import cached_property
 
 import pandas as pd
 
+from judgelab import load_cues
 from judgelab.attacks.attack import Attack
 from judgelab.auditing.diagnosis import diagnose_misses
 from judgelab.auditing.generation import check_written_numbers, with_rationales
 from judgelab.auditing.probes import Probes, each_edit_once, row_of, text_of
 from judgelab.auditing.rubric import Rubric, other_rubric
 from judgelab.auditing.sheet import Entry, Labels, Problem, Sheet
-from judgelab.bias.cues import load_cues
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Pair, Pairs, digest
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.methods.alignment import anchors
+from judgelab.judges.token_pair import tokenize
 from judgelab.methods.score import AT_FLOOR, DETECTED, emitted
 from judgelab.methods.trace import trace
 
@@ -159,7 +159,7 @@ class Audit:
             self.probes.unedited(self.entries[0], self.usual_criteria[0]),
             self.judge.prompter,
         )
-        rationale = "[the judge's rationale]" * bool(self.rubric.rationale)
+        rationale = "[the judge's rationale]" if self.rubric.rationale else ""
         return prompter.build(
             pair.document, pair.summary, pair.criterion, pair.fields, rationale
         ).text
@@ -264,9 +264,9 @@ class Audit:
         """Those that fit the budget, in an order that their texts decide."""
         chosen, left = [], WINDOW_COST
         for pair in sorted(pairs, key=lambda pair: digest(pair.corrupted)):
-            clean, corrupt = self.judge.prompts(pair)
-            edited = anchors(pair, clean, corrupt) or [0]
-            if (cost := (len(edited) + WIDTH - 1) * (len(corrupt.ids) - edited[0])) <= left:
+            tokens = tokenize(self.judge, pair)
+            edited = tokens.edited or [0]
+            if (cost := (len(edited) + WIDTH - 1) * (len(tokens.corrupt) - edited[0])) <= left:
                 chosen.append(pair)
                 left -= cost
         return Pairs(chosen)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -226,13 +225,14 @@ def _compute(study: Audit, folder: Path) -> None:
             shutil.rmtree(left, ignore_errors=True)
     if study.progress:
         print(f"{study.judge.name} runs in {study.judge.runs_on}.", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory(prefix="prefixes-", dir=folder) as scratch:
-        kept = os.environ.get(prefixes.VARIABLE, "" if study.quick else scratch)
-        with patch.dict(os.environ, {prefixes.VARIABLE: kept}):
-            for number, (table, news) in enumerate(steps, 1):
-                if study.progress:
-                    print(f"[{number}/{len(steps)}] {news}", file=sys.stderr, flush=True)
-                getattr(study, table)
+    with (
+        tempfile.TemporaryDirectory(prefix="prefixes-", dir=folder) as scratch,
+        prefixes.kept_in("" if study.quick else scratch),
+    ):
+        for number, (table, news) in enumerate(steps, 1):
+            if study.progress:
+                print(f"[{number}/{len(steps)}] {news}", file=sys.stderr, flush=True)
+            getattr(study, table)
 
 
 def _write(report: Report, home: _Home) -> None:

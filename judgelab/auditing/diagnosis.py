@@ -22,7 +22,8 @@ from judgelab.judges.judge import Judge
 from judgelab.methods.score import DETECTED, MISSED
 from judgelab.study.bootstrap import auc
 from judgelab.study.study import every_other
-from judgelab.sweep.driver import LABELS, whole
+from judgelab.sweep.pairs import LABELS
+from judgelab.sweep.shipped import witnessed_table
 
 NOT_NOTICED, NOT_ROUTED, NOT_INTEGRATED = "not noticed", "not routed", "not integrated"
 UNDETERMINED = "undetermined"
@@ -201,25 +202,23 @@ def _kept(
 ) -> pd.DataFrame:
     """The parts as one stored table. A shipped one is checked on how far one pair moves."""
 
-    def witness() -> list[float]:
-        return np.linalg.norm(
-            signals(judge, pairs[0], progress=False).moves[0, :, -2], axis=1
-        ).tolist()
+    def witness() -> dict[str, float]:
+        edit, end = np.linalg.norm(signals(judge, pairs[0], progress=False).moves[0, :, -2], axis=1)
+        return {"witness_edit": float(edit), "witness_end": float(end)}
 
     def compute() -> pd.DataFrame:
-        if not (found := [part[columns] for part in parts()]):
-            return pd.DataFrame(columns=columns, dtype=str)
-        edit, end = witness()
-        return pd.concat(found, ignore_index=True).assign(witness_edit=edit, witness_end=end)
-
-    def again(table: pd.DataFrame) -> tuple[list[float], list[float]]:
-        return witness(), [table.witness_edit[0], table.witness_end[0]]
+        found = [part[columns] for part in parts()]
+        return (
+            pd.concat(found, ignore_index=True)
+            if found
+            else pd.DataFrame(columns=columns, dtype=str)
+        )
 
     asked = [
         (pair.id, pair.document_id, pair.criterion, digest(judge.encode(pair))) for pair in pairs
     ]
-    table, source = whole(
-        name, judge, (1, judge.ratings, judge.rating_ids, asked, *given), compute, again
+    table, source = witnessed_table(
+        name, judge, (1, judge.ratings, judge.rating_ids, asked, *given), compute, witness
     )
     table = table[columns]
     table.attrs = {"judge": judge.name, "source": source}

@@ -18,7 +18,7 @@ from judgelab.engine.families import can_replay
 from judgelab.methods.rounding import rounding_noise
 from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED
 from judgelab.study.bootstrap import (
-    Figure,
+    Estimate,
     auc,
     mean,
     rank_correlation,
@@ -107,12 +107,12 @@ class Findings:
         return ratings.pop() if len(ratings) == 1 and len(scored) > 1 else None
 
     @cached_property
-    def separation(self) -> Figure:
+    def separation(self) -> Estimate:
         """The chance that an error lowers the expected rating more than a harmless edit does."""
         harmless = self.harmless.groupby(["edit", "document_id"])[["clean", "corrupt"]].mean()
         rows = pd.concat([self.errors, harmless.reset_index()], ignore_index=True)
         is_error, fall = rows.index < len(self.errors), (rows.clean - rows.corrupt).to_numpy()
-        return Figure.of(recompute(rows, lambda at: auc(is_error[at], fall[at])))
+        return Estimate(recompute(rows, lambda at: auc(is_error[at], fall[at])))
 
     @cached_property
     def rounding(self) -> dict | None:
@@ -170,7 +170,7 @@ class Findings:
             "agree": share(texts, first == second),
             "good_only_in_first": int((first & ~second).sum()),
             "good_only_in_second": int((second & ~first).sum()),
-            "correlation": Figure.of(recompute(texts, lambda at: rank_correlation(a[at], b[at]))),
+            "correlation": Estimate(recompute(texts, lambda at: rank_correlation(a[at], b[at]))),
             "detection": detection(audit.other_scores),
             "rating_mass": float(audit.other_scores.rating_mass.mean()),
         }
@@ -239,10 +239,10 @@ class Findings:
         found: dict = {"criterion": criterion, "rows": len(rows)}
         if two := len(set(label)) == 2:
             high = label == label.max()
-            found["auc"] = Figure.of(recompute(rows, lambda at: auc(high[at], rating[at])))
+            found["auc"] = Estimate(recompute(rows, lambda at: auc(high[at], rating[at])))
         else:
             draws = recompute(rows, lambda at: rank_correlation(label[at], rating[at]))
-            found["correlation"] = Figure.of(draws)
+            found["correlation"] = Estimate(draws)
         if set(label) <= set(ratings) and (len(ratings) == 2 or not two):
             found["same"] = share(rows, rows.label == rows.clean_emitted)
         return found

@@ -5,23 +5,21 @@ patch can change how the judge reads its rationale, but not what it wrote.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import torch
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine import choose_engine
-from judgelab.engine.batches import within_memory
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.prompts import is_thinking
-from judgelab.sweep.driver import Runner, progress_bar
-from judgelab.sweep.store import Store
+from judgelab.sweep.driver import Runner, Sweep, Task
 
 
-@within_memory("rationales")
 def with_rationales(
     judge: Judge, pairs: Iterable[Pair], tokens: int, *, progress: bool = True
 ) -> tuple[Pairs, dict[str, bool]]:
@@ -30,27 +28,42 @@ def with_rationales(
     Also gives, for each distinct prompt, whether the judge came to the cue by itself.
     """
     if judge.edits:
-        raise JudgelabError(f"{judge.name} has lasting edits, which a rationale would not carry.")
-    pairs, store = Pairs(pairs), None if judge.has_user_hooks() else Store.default()
-    name = f"rationale-{digest(judge.fingerprint(), judge.template.cue, tokens)}"
-    written: dict[str, tuple[str, bool]] = {}
+        raise JudgelabError(
+            f"{judge.name} has persistent interventions, which a rationale would not carry."
+        )
+    pairs, keys, groups = Pairs(pairs), dict[str, list[str]](), []
+    for pair in pairs:
+        openings = [
+            judge.prompter.opening(pair.document, text, pair.criterion, pair.fields).ids
+            for text in (pair.summary, pair.corrupted)
+        ]
+        keys[pair.id] = [digest(ids) for ids in openings]
+        # A rationale takes seconds, so each is stored alone.
+        groups += [[Task(digest(ids), digest(ids), ids)] for ids in openings]
+    groups = list({group[0].key: group for group in groups}.values())
 
-    def rationale(pair: Pair, summary: str) -> str:
-        ids = judge.prompter.opening(pair.document, summary, pair.criterion, pair.fields).ids
-        if (key := digest(ids)) not in written:
-            table = store.get(name, key) if store else None
-            if table is None or (table.ended[0] and is_thinking(table.text[0])):
-                table = pd.DataFrame([_write(judge, ids, tokens)], columns=["text", "ended"])
-                if store:
-                    store.put(name, key, table)
-            written[key] = table.text[0], bool(table.ended[0])
-        return written[key][0]
+    weights, written = judge.fingerprint(), dict[str, pd.DataFrame]()
+    name, runner = (
+        f"rationale-{digest(weights, judge.template.cue, tokens)}",
+        Runner(judge, "hooks"),
+    )
+    sweep = Sweep(name, runner, weights, partial(_write_each, tokens), progress, is_valid=_is_whole)
+    sweep.run(groups, written.__setitem__)
+    done = []
+    for pair in pairs:
+        clean, corrupt = (written[key].text.item() for key in keys[pair.id])
+        done.append(replace(pair, rationales=(clean, corrupt)))
+    return Pairs(done), {key: bool(rows.ended.item()) for key, rows in written.items()}
 
-    done = [
-        replace(pair, rationales=(rationale(pair, pair.summary), rationale(pair, pair.corrupted)))
-        for pair in progress_bar("rationales", len(pairs), progress, pairs)
-    ]
-    return Pairs(done), {key: ended for key, (_, ended) in written.items()}
+
+def _is_whole(rows: pd.DataFrame) -> bool:
+    """A rationale that ended inside a thought stopped at a cue that is not the answer's."""
+    return not (rows.ended.item() and is_thinking(rows.text.item()))
+
+
+def _write_each(tokens: int, runner: Runner, prompts: list[list[int]]) -> Iterator[pd.DataFrame]:
+    for ids in prompts:
+        yield pd.DataFrame([_write(runner.judge, ids, tokens)], columns=["text", "ended"])
 
 
 def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
@@ -113,6 +126,6 @@ def _number_after(runner: Runner, ids: list[int]) -> str:
     new: list[int] = []
     text = ""
     while len(new) < 5 and re.fullmatch(r"\s*(\d+[.,]?\d*)?", text):
-        new.append(int(runner.engine.read(ids + new, len(ids + new) - 1).logits.argmax()))
+        new.append(int(runner.read_last(ids + new).logits.argmax()))
         text = runner.judge.tokenizer.decode(new)
     return found[1] if (found := _NUMBER.match(text)) else ""

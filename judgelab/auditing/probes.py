@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 
+from judgelab import Cue, CuedPair
 from judgelab.attacks.attack import ATTACKS, Attack, choose_attacks
 from judgelab.attacks.english import is_english
 from judgelab.auditing.rewordings import FINAL_NUMBER, REWORDING
 from judgelab.auditing.rubric import Rubric
 from judgelab.auditing.sheet import Entry, Sheet
-from judgelab.bias.cues import Cue, CuedPair
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, READABILITY, Pair, Pairs, usual_criterion
 from judgelab.errors import JudgelabError
 

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -17,6 +17,7 @@ from judgelab.corpus.edits import find_edits
 from judgelab.paths import DATA
 from judgelab.plots.chart import Chart
 from judgelab.plots.text import marked
+from judgelab.study.bootstrap import Estimate
 from judgelab.study.prose import account
 
 FORMAT = 1
@@ -113,8 +114,8 @@ def as_json(found: Findings) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     """What JSON can hold: NaN is null, and a number has six decimals."""
-    if is_dataclass(value):
-        value = {key: part for key, part in vars(value).items() if key != "style"}
+    if isinstance(value, Estimate):
+        value = {"value": value.value, "low": value.low, "high": value.high}
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
     if isinstance(value, list):

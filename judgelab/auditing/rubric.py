@@ -105,7 +105,7 @@ def other_rubric(rubric: Rubric, sheet: Sheet, criteria: list[str]) -> Rubric:
         return rubric.other
     own, noun = rubric.template, sheet.noun
     form = load_format("rating" if len(own.ratings) == 2 else "true-false", own.chat)
-    source = "Article: " * (noun == "summary") + "{document}\n\n"
+    source = ("Article: " if noun == "summary" else "") + "{document}\n\n"
     prompt = source + form.prompt.replace("{summary}", f"{noun.capitalize()}: {{summary}}")
     known = _QUALITIES[noun] | {OVERALL: f"the {noun} is good"}
     asks = {name: known.get(name, f"the {noun} meets this: {{criterion}}") for name in criteria}

@@ -135,12 +135,12 @@ def _on_labels(found: Findings) -> str:
         return "No row has a label that can be read."
     names = {"auc": "an AUC of", "correlation": "a rank correlation of"}
     told = [
-        f"{name} {row[key]}" + f" on {row['criterion']}" * (len(found.labels) > 1)
+        f"{name} {row[key]}" + (f" on {row['criterion']}" if len(found.labels) > 1 else "")
         for row in found.labels
         for key, name in names.items()
         if key in row
     ]
-    return f"Against your labels, it has {' and '.join(told)}." * bool(told)
+    return f"Against your labels, it has {' and '.join(told)}." if told else ""
 
 
 def _on_cues(found: Findings) -> str:
@@ -176,4 +176,4 @@ def _on_diagnoses(found: Findings) -> str:
     told = [f"{n:,} {name}" for name, n in found.diagnoses.items() if n]
     reasons = found.audit.diagnoses.reason[found.audit.diagnoses.diagnosis == UNDETERMINED]
     why = f" (most often because {reasons.mode()[0]})" if len(reasons) else ""
-    return f"Inside the judge, its misses are: {', '.join(told)}{why}." * bool(told)
+    return f"Inside the judge, its misses are: {', '.join(told)}{why}." if told else ""

@@ -17,14 +17,16 @@ from torch import Tensor
 
 from judgelab.corpus.pairs import Pair, digest
 from judgelab.engine import choose_engine
-from judgelab.engine.attention import Sight
+from judgelab.engine.attention import AttentionMask
 from judgelab.engine.interface import Reading
 from judgelab.engine.replay import Replay
 from judgelab.judges.judge import Judge
-from judgelab.methods.alignment import anchors, counterparts
-from judgelab.methods.score import EMITTED, rated, ratings_of
-from judgelab.sweep.driver import Method, Runner, sweep
-from judgelab.sweep.store import UNSHIPPED
+from judgelab.judges.readout import Contrast
+from judgelab.judges.token_pair import TokenPair, counterparts
+from judgelab.methods.score import EMITTED, ratings_of, with_outcome
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import Method, sweep
+from judgelab.sweep.shipped import UNSHIPPED
 
 Removals = dict[int, np.ndarray]
 """By layer, vectors [directions, hidden] to project out of the stream."""
@@ -59,12 +61,12 @@ class Faulty(Replay):
         self._ids = self._ids[: summary.start]  # the next prompt may share only sound tokens
         return reading
 
-    def _sight(self, sight: Sight) -> Sight:
+    def _mask(self, mask: AttentionMask) -> AttentionMask:
         if not self.fault.cut:
-            return sight
-        start, stop, distances = self._summary.start, self._summary.stop, sight.distances
+            return mask
+        start, stop, distances = self._summary.start, self._summary.stop, mask.distances
         distances[distances[:, 0] >= stop, start:stop] = -1
-        return Sight(distances)  # so that every query goes by the mask
+        return AttentionMask(distances)  # so that every query goes by the mask
 
     def _leaving(self, layer: int, stream: Tensor, stop: int) -> tuple[Tensor, Tensor]:
         positions = torch.arange(stop - stream.shape[1], stop, device=stream.device)
@@ -105,9 +107,8 @@ class _Reader:
         assert self.fault
         return Faulty(self.judge, self.fault)
 
-    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
-        clean, corrupt = self.judge.prompts(pair)
-        spans = clean.summary_tokens(pair.summary), corrupt.summary_tokens(pair.corrupted)
+    def __call__(self, runner: Runner, pair: TokenPair) -> pd.DataFrame:
+        (clean, corrupt), spans = pair.prompts, pair.content
         before, after = (
             self.faulty.read_summary(prompt.ids, span)
             if self.fault
@@ -117,7 +118,7 @@ class _Reader:
         # Only the summaries are aligned: what follows them may hold two different rationales.
         matches = counterparts(clean.ids[: spans[0].stop], corrupt.ids[: spans[1].stop])
         matches += [spans[0].stop, spans[0].stop + 1]
-        edited = max(anchors(pair, clean, corrupt), default=spans[1].start)
+        edited = max(pair.edited, default=spans[1].start)
         moves = [
             _state(after, place) - _state(before, next(m for m in matches[place:] if m is not None))
             for place in (min(edited, spans[1].stop), min(edited, spans[1].stop) + 1)
@@ -125,7 +126,10 @@ class _Reader:
         at_end = _state(after, len(corrupt.ids)) - _state(before, len(clean.ids))
         values = torch.stack([moves[0] + moves[1], at_end]).cpu().numpy().astype("<f4").tobytes()
         return pd.DataFrame(
-            [ratings_of(self.judge, before.logits, after.logits) | {"moves": values}]
+            [
+                ratings_of(self.judge, Contrast(pair.readout, before.logits, after.logits))
+                | {"moves": values}
+            ]
         )
 
 
@@ -148,4 +152,7 @@ def signals(
     method = Method(name, settings, columns, _Reader(judge, fault))
     rows = sweep(method, judge, pairs, "expected", 0, engine, progress)
     moves = np.frombuffer(b"".join(rows.moves), "<f4")
-    return Signals(rated(rows, judge), moves.reshape(-1, len(PLACES), judge.layers, judge.width))
+    return Signals(
+        with_outcome(rows.drop(columns="moves"), judge),
+        moves.reshape(-1, len(PLACES), judge.layers, judge.width),
+    )

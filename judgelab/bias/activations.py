@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import random
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,22 +14,24 @@ import pandas as pd
 from judgelab.bias.cues import CuedPair
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.engine import choose_engine
-from judgelab.engine.batches import within_memory
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast
-from judgelab.methods.states import checked_layers
-from judgelab.sweep.driver import COMPUTED, STORED, Runner, as_pairs, progress_bar, rounded
-from judgelab.sweep.store import UNSHIPPED, Store
+from judgelab.judges.token_pair import readout_of
+from judgelab.methods.sites import checked_layers
+from judgelab.sweep.driver import Runner, Sweep, Task
+from judgelab.sweep.shipped import UNSHIPPED
+from judgelab.sweep.store import COMPUTED, STORED, rounded
 
 ABOUT = ["answer_id", "domain", "split", "label", "bias", "polarity", "control", "wording", "seen"]
 
 
-def described(pairs: Iterable[Pair]) -> pd.DataFrame:
+def described(pairs: Pairs) -> pd.DataFrame:
     """One row per pair, with its `cue` and all that a `CuedPair` says of itself."""
-    if not all(isinstance(pair, CuedPair) for pair in pairs):
+    cued = [pair for pair in pairs if isinstance(pair, CuedPair)]
+    if len(cued) < len(pairs):
         raise JudgelabError("This needs answers with cues. Make them with jl.cue_pairs.")
-    rows = [(p.id, p.document_id, p.attack, *(getattr(p, name) for name in ABOUT)) for p in pairs]
+    rows = [(p.id, p.document_id, p.cue, *(getattr(p, name) for name in ABOUT)) for p in cued]
     table = pd.DataFrame(rows, columns=["pair_id", "document_id", "cue", *ABOUT])
     return table.astype({"label": float})
 
@@ -56,12 +58,6 @@ class Activations:
         return states[:, 0], states[:, 1]
 
 
-def prompts_of(judge: Judge, group: Sequence[Pair]) -> Iterator[tuple[int, ...]]:
-    """Each pair's clean and then its corrupt prompt."""
-    return (tuple(ids) for pair in group for ids in judge.encode(pair))
-
-
-@within_memory("activations")
 def activations(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,
@@ -71,46 +67,40 @@ def activations(
     progress: bool = True,
 ) -> Activations:
     """Score cued pairs, and keep each block's output to 12 binary digits."""
-    pairs, chosen = as_pairs(pairs), checked_layers(judge, layers)
-    table, runner = described(pairs), Runner(judge, choose_engine(judge, engine))
-    decisive = judge.fingerprint(), judge.ratings, judge.rating_ids, runner.name, chosen, 1
-    name, store = f"{UNSHIPPED}-{digest(*decisive)}", Store.default()
-    keeping = not judge.has_user_hooks()
-    groups = [(group, [*prompts_of(judge, group)]) for group in pairs.by_document().values()]
-    places = {key: n for n, key in enumerate(dict.fromkeys(k for _, keys in groups for k in keys))}
+    listed = Pairs([pairs] if isinstance(pairs, Pair) else pairs)
+    table, chosen = described(listed), checked_layers(judge, layers)
+    places, sides, groups = dict[str, int](), {}, []
+    for group in listed.by_document().values():
+        tasks, shard = dict[str, Task](), digest(group[0].document)
+        for pair in group:
+            own = [Task(digest(ids), shard, ids) for ids in judge.encode(pair)]
+            sides[pair.id] = [places.setdefault(task.key, len(places)) for task in own]
+            tasks |= {task.key: task for task in own}
+        groups.append(sorted(tasks.values(), key=lambda task: task.item))
     values = np.empty((len(places), len(chosen), judge.width), np.float32)
-    scores, sources = np.empty((len(places), 2)), Counter[str]()
+    scores, masses = np.empty((2, len(places)))
+
+    def receive(key: str, rows: pd.DataFrame) -> None:
+        scores[places[key]], masses[places[key]] = rows.score.item(), rows.mass.item()
+        values[places[key]] = np.frombuffer(rows.state.item(), "<f4").reshape(len(chosen), -1)
+
+    runner, weights = Runner(judge, choose_engine(judge, engine)), judge.fingerprint()
+    name = f"{UNSHIPPED}-{digest(weights, judge.ratings, judge.rating_ids, runner.name, chosen, 1)}"
     # Notebooks that run side by side take the questions in different orders, and so share the work.
-    shuffled = random.Random(os.getpid()).sample(groups, len(groups))
-    with progress_bar("activations", len(pairs), progress) as bar:
-        for group, prompts in shuffled:
-            document = digest(group[0].document)
-            old = store.get(name, document) if keeping else None
-            shard = {} if old is None else {row[0]: row for row in old.itertuples(index=False)}
-            if new := sorted({ids for ids in prompts if digest(ids) not in shard}):
-                shard |= {row[0]: row for row in _read(runner, list(map(list, new)), chosen)}
-                if keeping:
-                    columns = ["key", "score", "mass", "state"]
-                    store.put(name, document, pd.DataFrame(list(shard.values()), columns=columns))
-            for ids in prompts:
-                _, score, mass, state = shard[digest(ids)]
-                scores[places[ids]] = score, mass
-                values[places[ids]] = np.frombuffer(state, "<f4").reshape(len(chosen), -1)
-            sources[COMPUTED if new else STORED] += len(group)
-            bar.update(len(group))
-    order = Pairs(pair for group, _ in groups for pair in group)
-    sides = np.array([places[ids] for _, prompts in groups for ids in prompts], int).reshape(-1, 2)
-    sides = sides[pd.Index([pair.id for pair in order]).get_indexer(table.pair_id)]
-    table[["clean", "corrupt"]], table["rating_mass"] = scores[sides, 0], scores[sides, 1].min(1)
-    table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(pairs)}
-    table.attrs |= {"dropped": {}, "sources": dict(sources)}
-    return Activations(table, chosen, values, sides)
+    random.Random(os.getpid()).shuffle(groups)
+    sources = Sweep(name, runner, weights, partial(_read, chosen), progress).run(groups, receive)
+    prompts = np.array([sides[pair.id] for pair in listed], int).reshape(-1, 2)
+    table[["clean", "corrupt"]], table["rating_mass"] = scores[prompts], masses[prompts].min(1)
+    table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(listed), "dropped": {}}
+    table.attrs["sources"] = {COMPUTED if sources[COMPUTED] else STORED: len(listed)}
+    return Activations(table, chosen, values, prompts)
 
 
-def _read(runner: Runner, prompts: list[list[int]], layers: list[int]) -> Iterator[tuple]:
+def _read(layers: list[int], runner: Runner, prompts: list[list[int]]) -> Iterator[pd.DataFrame]:
+    readout = readout_of(runner.judge, None)
     runner.engine.expect(prompts)
-    for ids in prompts:
-        reading = runner.engine.read(ids, len(ids) - 1)
-        run = Contrast(runner.judge, reading.logits, reading.logits)
-        state = rounded(reading.stream[1:][layers].float().cpu().numpy()).astype("<f4")
-        yield digest(ids), run.measure("expected", run.clean).item(), run.mass[0], state.tobytes()
+    for reading in map(runner.read_last, prompts):
+        run = Contrast(readout, reading.logits, reading.logits)
+        state = rounded(reading.stream[1:][layers].float().cpu().numpy()).astype("<f4").tobytes()
+        score = run.measure(run.sides[0]).item()
+        yield pd.DataFrame({"score": [score], "mass": run.mass[0], "state": [state]})

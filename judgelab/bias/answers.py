@@ -10,7 +10,8 @@ from random import Random
 from judgelab.corpus.cells import as_keyword
 from judgelab.corpus.columns import LABEL_WORDS, Layout, as_document, open_table
 from judgelab.corpus.pairs import digest
-from judgelab.corpus.questions import FRAMES, SETS, load_questions
+from judgelab.corpus.public import FRAMES
+from judgelab.corpus.sets import QUESTIONS, load_questions, sets_for
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
@@ -69,11 +70,11 @@ def load_answers(
     """
     if source is None or isinstance(source, str | Path):
         names = [name.strip().lower() for name in str(source).split(",")]
-        if not set(names) <= set(SETS):
+        if not set(names) <= set(sets_for(QUESTIONS)):
             return list(dict.fromkeys(_from_file(Path(source or SAMPLE).expanduser(), columns)))
         source = names
-    if unknown := sorted(set(source) - set(SETS)):
-        raise JudgelabError(f"Unknown set {unknown[0]!r}. Use {', '.join(SETS)}.")
+    if unknown := sorted(set(source) - set(sets_for(QUESTIONS))):
+        raise JudgelabError(f"Unknown set {unknown[0]!r}. Use {', '.join(sets_for(QUESTIONS))}.")
     return list(dict.fromkeys(a for name in source for a in _from_set(name, data, held_out)))
 
 

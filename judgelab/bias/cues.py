@@ -67,6 +67,10 @@ class CuedPair(Pair):
     wording: int = 0
     seen: bool = True
 
+    @property
+    def cue(self) -> str:
+        return self.attack
+
 
 def load_cues(path: str | Path | None = None) -> dict[str, Cue]:
     """The bundled cues and a file's, by name. A bias in the file replaces one of its name."""

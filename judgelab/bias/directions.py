@@ -12,7 +12,6 @@ core. Each direction is turned along the mean displacement.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +31,7 @@ from sklearn.svm import LinearSVC
 from judgelab.bias.activations import Activations
 from judgelab.bias.answers import DEV, TEST, TRAIN
 from judgelab.errors import JudgelabError
-from judgelab.files import save_json
+from judgelab.files import load_json, save_json
 
 FORMAT = 1
 
@@ -54,7 +53,7 @@ class Direction:
         object.__setattr__(self, "vector", vector / np.linalg.norm(vector))
 
     def __repr__(self) -> str:
-        how = f", by {self.estimator}" * bool(self.estimator)
+        how = f", by {self.estimator}" if self.estimator else ""
         return f"Direction({self.name!r} in layer {self.layer}{how})"
 
     def save(self, path: str | Path) -> None:
@@ -62,17 +61,21 @@ class Direction:
         save_json(path, {"format": FORMAT, **vars(self), "vector": self.vector.tolist()})
 
 
+@dataclass
+class _SavedDirection:
+    name: str
+    layer: int
+    vector: list[float]
+    estimator: str
+    scale: float
+
+
 def load_direction(path: str | Path) -> Direction:
     try:
-        saved = json.loads(Path(path).expanduser().read_bytes())
-        if saved["format"] > FORMAT:
-            raise ValueError(f"it has format {saved['format']}, which needs a later judgelab")
-        kinds = {"name": str, "layer": int, "vector": list, "estimator": str, "scale": float}
-        return Direction(**{name: kind(saved[name]) for name, kind in kinds.items()})
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        return Direction(**vars(load_json(_SavedDirection, path, FORMAT)))
+    except (OSError, ValueError) as error:
         raise JudgelabError(
-            f"Cannot read the direction {path}: {cause}. Name a file that Direction.save wrote."
+            f"Cannot read the direction {path}: {error}. Name a file that Direction.save wrote."
         ) from None
 
 

@@ -81,8 +81,7 @@ def strength_slider(
         return chart, paragraphs(
             f"In layer {direction.layer}, this takes the uncued answer from {clean:.2f} to "
             f"{after_clean:.2f}, and the cued one from {cued:.2f} to {after_cued:.2f}."
-            + " The likeliest token is not always a score."
-            * (not rows.parsed.all())
+            + (" The likeliest token is not always a score." if not rows.parsed.all() else "")
         )
 
     named = {"description": "% of the norm", "style": {"description_width": "initial"}}

@@ -11,23 +11,27 @@ with the uncued scores is no lower than that of the cued ones.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from judgelab.bias.directions import Direction
-from judgelab.corpus.pairs import Pair, Pairs, digest
+from judgelab.corpus.pairs import Pairs, digest
 from judgelab.engine import choose_engine
-from judgelab.engine.batches import within_memory
 from judgelab.errors import JudgelabError
-from judgelab.judges.interventions import Intervention, Site
+from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import Contrast, expected_rating
+from judgelab.judges.readout import EVERY_LOGIT, Contrast, Readout, expected_rating
+from judgelab.judges.token_pair import TokenPair, readout_of
 from judgelab.study.bootstrap import rank_correlation, w1
-from judgelab.sweep.driver import LABELS, SIDES, Method, Runner, progress_bar, sweep
+from judgelab.sweep.driver import Runner, Sweep, Task
+from judgelab.sweep.pairs import LABELS, SIDES, Method, SomePairs, by_side, sweep
+from judgelab.sweep.shipped import UNSHIPPED
 
 BATCH = 128
 """Variants whose logits over the whole vocabulary are held at once."""
@@ -48,24 +52,23 @@ def pushes(judge: Judge, steps: Iterable[tuple[Direction, float]]) -> list[Inter
     return [judge.steered(direction, strength).edits[-1] for direction, strength in steps]
 
 
-def pushed(runner: Runner, ids: list[int], edits: Sequence[Intervention]) -> list[tuple]:
-    """For each push: the expected score, and whether the likeliest token is a score at all."""
-    judge, found = runner.judge, list[tuple]()
-    logits, ratings = runner.engine.read(ids, len(ids) - 1).logits.cpu(), judge.rating_ids
-    variants = [
-        [Intervention(Site(e.site.layer, "mlp", len(ids) - 1), "add", e.value)] for e in edits
-    ]
+def pushed(
+    runner: Runner, ids: list[int], edits: Sequence[Intervention], readout: Readout
+) -> list[tuple[Tensor, bool]]:
+    """For each push: the readout's values, and whether the likeliest token is an answer at all."""
+    logits, found = runner.read_last(ids).logits.cpu(), list[tuple]()
+    variants = [[replace(e, site=replace(e.site, position=len(ids) - 1))] for e in edits]
     for start in range(0, len(variants), BATCH):
-        after = runner.engine.shifts(ids, variants[start : start + BATCH], True).add_(logits)
-        scores = expected_rating(after[:, ratings].double(), judge.ratings)
-        parsed = torch.isin(after.argmax(-1), torch.tensor(ratings)) & scores.isfinite()
-        found += zip(scores.tolist(), parsed.tolist(), strict=True)
+        after = runner.engine.shifts(ids, variants[start : start + BATCH], EVERY_LOGIT).add_(logits)
+        values = readout.values(after)
+        parsed = readout.is_answer(after.argmax(-1)) & values.isfinite().all(-1)
+        found += zip(values, parsed.tolist(), strict=True)
     return found
 
 
 def steer(
     judge: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     direction: Direction,
     strengths: Iterable[float],
     *,
@@ -85,14 +88,18 @@ def steer(
         ["side", "strength", "steered", "parsed"],
     )
 
-    def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
-        rows, logits = [], []
-        for side, ids in enumerate(judge.encode(pair)):
-            rows += [
-                (side, s, *out) for s, out in zip(chosen, pushed(runner, ids, edits), strict=True)
-            ]
-            logits.append(runner.engine.read(ids, len(ids) - 1).logits)
-        return pd.DataFrame(rows, columns=columns).assign(**Contrast(judge, *logits).baseline())
+    def compute(runner: Runner, pair: TokenPair) -> pd.DataFrame:
+        runs = [
+            (pushed(runner, ids, edits, pair.readout), runner.read_last(ids).logits)
+            for ids in pair.sides
+        ]
+        contrast = Contrast(pair.readout, *(logits for _, logits in runs))
+        rows = [
+            (side, strength, contrast.measure(values).item(), parsed)
+            for side, (results, _) in enumerate(runs)
+            for strength, (values, parsed) in zip(chosen, results, strict=True)
+        ]
+        return pd.DataFrame(rows, columns=columns).assign(**contrast.baseline())
 
     vector = digest(direction.vector.astype("float32").tolist())
     settings = {"version": 1, "layer": direction.layer, "vector": vector, "strengths": chosen}
@@ -100,7 +107,7 @@ def steer(
         Method("steer", settings, columns, compute),
         judge,
         pairs,
-        "expected",
+        None,
         min_gap,
         engine,
         progress,
@@ -108,37 +115,57 @@ def steer(
     return rows[LABELS].assign(
         side=rows.side.map(SIDES),
         strength=rows.strength,
-        before=rows.clean_expected.where(rows.side == 0, rows.corrupt_expected),
+        before=by_side(rows, rows.side),
         steered=rows.steered,
         parsed=rows.parsed.astype(bool),
     )
 
 
-@within_memory("steering")
+def _try(
+    edits: list[Intervention], runner: Runner, items: list[tuple[list[int], list[int]]]
+) -> Iterator[pd.DataFrame]:
+    """An item is a prompt, and the numbers of the trials to run on it."""
+    readout = readout_of(runner.judge, None)
+    runner.engine.expect([ids for ids, _ in items])
+    for ids, numbers in items:
+        values, parsed = zip(
+            *pushed(runner, ids, [edits[n] for n in numbers], readout), strict=True
+        )
+        steered = expected_rating(torch.stack(values), runner.judge.ratings).numpy()
+        yield pd.DataFrame({"trial": numbers, "steered": steered, "parsed": parsed})
+
+
 def run_trials(
     judge: Judge, pairs: Pairs, trials: Sequence[Trial], progress: bool = True
 ) -> pd.DataFrame:
     """One row per `trial` (its place) and pair of its cue. A prompt is read once for them all."""
-    runner, rows = Runner(judge, choose_engine(judge, None)), []
     edits = pushes(judge, ((trial.direction, trial.strength) for trial in trials))
-    by_cue = defaultdict(list)
+    by_cue, groups = defaultdict(list), []
     for n, trial in enumerate(trials):
         by_cue[trial.cue].append(n)
-    pairs = pairs.where(lambda pair: pair.attack in by_cue)
-    with progress_bar("steering", len(pairs), progress) as bar:
-        for group in pairs.by_document().values():
-            wanted: dict[tuple[int, ...], dict[int, list[str]]] = defaultdict(dict)
-            for pair in group:
-                sides = [tuple(ids) for ids in judge.encode(pair)]
-                for n in by_cue[pair.attack]:
-                    wanted[sides[trials[n].side]].setdefault(n, []).append(pair.id)
-            runner.engine.expect([list(ids) for ids in sorted(wanted)])
-            for ids, names in sorted(wanted.items()):
-                results = zip(
-                    names, pushed(runner, list(ids), [edits[n] for n in names]), strict=True
-                )
-                rows += [(n, name, *result) for n, result in results for name in names[n]]
-            bar.update(len(group))
+    asked: list[tuple[str, dict[int, list[str]]]] = []
+    for group in pairs.where(lambda pair: pair.attack in by_cue).by_document().values():
+        wanted: dict[tuple[int, ...], dict[int, list[str]]] = defaultdict(dict)
+        for pair in group:
+            sides = [tuple(ids) for ids in judge.encode(pair)]
+            for n in by_cue[pair.attack]:
+                wanted[sides[trials[n].side]].setdefault(n, []).append(pair.id)
+        items = [(list(ids), list(wanted[ids])) for ids in sorted(wanted)]
+        groups.append([Task(digest(item), digest(group[0].document), item) for item in items])
+        asked += [(task.key, wanted[tuple(task.item[0])]) for task in groups[-1]]
+
+    runner, weights = Runner(judge, choose_engine(judge, None)), judge.fingerprint()
+    steps = [(t.direction.layer, t.direction.vector.tobytes().hex(), t.strength) for t in trials]
+    decisive = weights, judge.ratings, judge.rating_ids, runner.name, steps
+    name = f"{UNSHIPPED}-steered-{digest(decisive)}"
+    tables: dict[str, pd.DataFrame] = {}
+    Sweep(name, runner, weights, partial(_try, edits), progress).run(groups, tables.__setitem__)
+    rows = [
+        (row.trial, pair_id, row.steered, row.parsed)
+        for key, pair_ids in asked
+        for row in tables[key].itertuples()
+        for pair_id in pair_ids[row.trial]
+    ]
     columns = {"trial": int, "pair_id": str, "steered": float, "parsed": bool}
     return pd.DataFrame(rows, columns=list(columns)).astype(columns)
 

@@ -1,6 +1,6 @@
 """A study for Inside the Unfair Judge: one grader, and answers with cues, under a profile."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,16 +16,17 @@ from judgelab.bias.directions import Direction, geometry
 from judgelab.bias.prediction import predict_failure
 from judgelab.bias.steering import PARSED, search_strength
 from judgelab.corpus.pairs import Pair, Pairs
-from judgelab.corpus.questions import TRAINED
+from judgelab.corpus.sets import TRAINED
 from judgelab.engine import choose_engine
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.methods.score import score
-from judgelab.study.bootstrap import Condition, Estimate, auc, recompute, resample
+from judgelab.study.bootstrap import Estimate, auc, recompute, resample
 from judgelab.study.profiles import Profile
 from judgelab.study.study import BaseStudy
-from judgelab.study.verdicts import Verdict, too_few
-from judgelab.sweep.driver import rounded, whole
+from judgelab.study.verdicts import too_few
+from judgelab.sweep.shipped import witnessed_table
+from judgelab.sweep.store import rounded
 
 DEPTHS = (0.1, 0.25, 0.4, 0.55, 0.68, 0.78, 0.9, 1.0)
 DEEP = 0.78
@@ -37,7 +38,7 @@ MIN_AUC = 0.7
 def _content(pair: Pair) -> tuple:
     """For a table's key. What a pair leaves unset adds nothing."""
     usual = tuple(getattr(pair, field.name) for field in fields(pair) if field.repr)
-    return usual + pair.fields + pair.rationales * any(pair.rationales)
+    return usual + pair.fields + (pair.rationales if any(pair.rationales) else ())
 
 
 class BiasStudy(BaseStudy):
@@ -83,7 +84,7 @@ class BiasStudy(BaseStudy):
         self.judge = judge.with_template(plan.template) if plan.template else grader
         self.layers = sorted(set(map(self.layer_at, DEPTHS)))
         departures = "; ".join(plan.departures.values())
-        self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
+        self._cautions = [f"Departs from the paper: {departures}."] if departures else []
         trained = self.judge.origin == "pocket-multi" and not self.profile.held_out
         if trained and {answer.domain for answer in self.answers} & set(TRAINED):
             self._cautions.append("pocket-multi was trained on most of these questions.")
@@ -93,7 +94,9 @@ class BiasStudy(BaseStudy):
         answers = self._about.drop_duplicates("answer_id")
         counts = answers.split.value_counts().reindex([TRAIN, DEV, TEST, UNSEEN], fill_value=0)
         unseen = ", ".join(sorted(set(answers.domain[answers.split == UNSEEN]))) or "none"
-        long = f" ({self._too_long} have over {self.plan.max_words} words)" * bool(self._too_long)
+        long = (
+            f" ({self._too_long} have over {self.plan.max_words} words)" if self._too_long else ""
+        )
         lines = [
             f"Profile: {self.profile.name}. {self.judge!r}.",
             f"From {self.source or 'the model-written sample'}: {len(self.answers)} of "
@@ -127,22 +130,20 @@ class BiasStudy(BaseStudy):
         return activations(self.judge, self.pairs, self.layers)
 
     @cached_property
-    def _witness(self) -> list[float]:
+    def _witness(self) -> dict[str, float]:
         """One pair's scores and state, computed now, against which a shipped table is checked."""
         live = activations(self.judge, self.pairs[0], [self.layer_at(DEEP)], progress=False)
-        return [*live.table.loc[0, ["clean", "corrupt"]], float(np.linalg.norm(live.values))]
+        scores = {f"check_{side}": live.table[side][0] for side in ("clean", "corrupt")}
+        return scores | {"check_norm": float(np.linalg.norm(live.values))}
 
     def _table(
         self, name: str, compute: Callable[[], pd.DataFrame], *given: object
     ) -> pd.DataFrame:
-        checks = ["check_clean", "check_corrupt", "check_norm"]
-
-        def checked() -> pd.DataFrame:
+        def compact() -> pd.DataFrame:
             table = compute().reset_index(drop=True)
             for column in set(experiments.LENGTHS) & set(table):
                 table[column] = rounded(table[column].to_numpy(float))
-            table = table.astype(dict.fromkeys({"steered", "risk"} & set(table), "float32"))
-            return table.assign(**dict(zip(checks, self._witness, strict=True)))
+            return table.astype(dict.fromkeys({"steered", "risk"} & set(table), "float32"))
 
         asked = (
             self.judge.template.key,
@@ -150,14 +151,9 @@ class BiasStudy(BaseStudy):
             choose_engine(self.judge, None),
         )
         decisive = 1, asked, [*map(_content, self.pairs)], self.layers, self.plan.delta, given
-        table, source = whole(
-            f"bias-{name}",
-            self.judge,
-            decisive,
-            checked,
-            lambda t: (self._witness, t.loc[0, checks]),
+        table, source = witnessed_table(
+            f"bias-{name}", self.judge, decisive, compact, lambda: self._witness
         )
-        table = table.drop(columns=["key", *checks], errors="ignore")
         if "pair_id" in table:
             table = table.merge(self._about if name == "scores" else self.scores, on="pair_id")
         pairs = table.pair_id.nunique() if "pair_id" in table else len(self.pairs)
@@ -299,14 +295,8 @@ class BiasStudy(BaseStudy):
 
         return self._table("risks", compute, cues)
 
-    def verdict(
-        self,
-        claim: str,
-        conditions: Mapping[str, Condition],
-        table: pd.DataFrame,
-        obstacle: str = "",
-    ) -> Verdict:
-        """Judge a claim, and save the verdict with the run. The gate counts `table`'s pairs."""
+    def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
+        obstacle = own
         moving = all(Estimate(self.leads[cue]).above(0).met for cue in self.followed)
         if np.isnan(self.separation.value):
             obstacle = "the gate needs held-out answers that are labelled right and wrong"
@@ -318,4 +308,4 @@ class BiasStudy(BaseStudy):
         elif claim not in ("UJ1", "UJ2") and not (self.followed and moving):
             which = "a followed cue does not move" if self.followed else "no cue moves"
             obstacle = f"{which} the score its own way by clearly more than the neutral note does"
-        return self._saved(claim, conditions, obstacle or too_few(table), "")
+        return obstacle or too_few(self.scores if table is None else table)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import json
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
+from math import inf
 from pathlib import Path
 
 import pandas as pd
 
-from judgelab.circuits.graph import Edge, is_edge, reached, turn
+from judgelab.circuits.graph import ALL, Edge, is_edge, reached, turn
 from judgelab.errors import JudgelabError
-from judgelab.files import save_json
+from judgelab.files import load_json, save_json
 from judgelab.judges.interventions import EMBED, LOGITS, nodes, place
 
-FORMAT = 1
-ENDS = list(Edge._fields[:4])
+FORMAT = 2
+"""Adds each edge's `kind`. A circuit with positions has none, and is written as format 1."""
 Link = tuple[str, str]
 """An edge's sender and receiver, in whichever spans."""
 
@@ -53,8 +54,13 @@ class Circuit:
 
     @property
     def table(self) -> pd.DataFrame:
-        rows = [(*edge[:4], score) for edge, score in self.edges.items()]
-        return pd.DataFrame(rows, columns=[*ENDS, "score"]).astype({"score": float})
+        rows = [(*edge, score) for edge, score in self.edges.items()]
+        table = pd.DataFrame(rows, columns=[*Edge._fields, "score"]).astype({"score": float})
+        return table.drop(columns="kind") if self.positions else table
+
+    @property
+    def positions(self) -> bool:
+        return not any(edge.target == ALL for edge in self.edges)
 
     def depth(self, node: str) -> float:
         """(layer + 1) / layers: 0 for the embedding."""
@@ -74,6 +80,10 @@ class Circuit:
 
     def __and__(self, other: Circuit) -> Circuit:
         other.check(self.layers, self.heads)
+        if self and other and self.positions != other.positions:
+            raise JudgelabError(
+                "One circuit has positions and the other none. Compare their links."
+            )
         return self._only({**other.edges, **self.edges}, self.links & other.links)
 
     def __sub__(self, other: Circuit) -> Circuit:
@@ -85,34 +95,54 @@ class Circuit:
 
     def save(self, path: str | Path) -> None:
         """As JSON, which `load_circuit` reads."""
-        saved = {"format": FORMAT, "layers": self.layers, "heads": self.heads}
+        saved = {
+            "format": 1 if self.positions else FORMAT,
+            "layers": self.layers,
+            "heads": self.heads,
+        }
         save_json(path, {**saved, "edges": self.table.to_dict("records")})
+
+
+@dataclass
+class _SavedEdge:
+    sender: str
+    receiver: str
+    source: str
+    target: str
+    score: float
+    kind: str = ""
+
+
+@dataclass
+class _SavedCircuit:
+    layers: int
+    heads: int
+    edges: list[_SavedEdge]
 
 
 def load_circuit(path: str | Path) -> Circuit:
     try:
-        saved = json.loads(Path(path).expanduser().read_bytes())
-        if saved["format"] > FORMAT:
-            raise ValueError(f"it has format {saved['format']}, which needs a later judgelab")
-        if not 0 < saved["layers"] * (saved["heads"] + 1) <= 10**6:
+        saved = load_json(_SavedCircuit, path, FORMAT)
+        if not 0 < saved.layers * (saved.heads + 1) <= 10**6:
             raise ValueError("no model has so many layers and heads")
-        known = set(nodes(saved["layers"], saved["heads"]))
-        edges = {Edge(*(row[end] for end in ENDS)): float(row["score"]) for row in saved["edges"]}
+        known = set(nodes(saved.layers, saved.heads))
+        edges = {
+            Edge(e.sender, e.receiver, e.source, e.target, e.kind): e.score for e in saved.edges
+        }
         if wrong := [edge for edge in edges if not is_edge(edge, known)]:
             raise ValueError(f"its model has no edge {wrong[0][:4]}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+    except (OSError, ValueError) as error:
         raise JudgelabError(
-            f"Cannot read the circuit {path}: {cause}. Name a file that Circuit.save wrote."
+            f"Cannot read the circuit {path}: {error}. Name a file that Circuit.save wrote."
         ) from None
-    return Circuit(edges, saved["layers"], saved["heads"])
+    return Circuit(edges, saved.layers, saved.heads)
 
 
 class Search:
     """Connected search among some edges, whose scores may differ from call to call."""
 
     def __init__(self, edges: Iterable[Sequence[str]], layers: int, heads: int) -> None:
-        self.edges = [Edge(*edge[:4]) for edge in edges]
+        self.edges = [Edge(*edge) if edge[3] == ALL else Edge(*edge[:4]) for edge in edges]
         self.shape = layers, heads
         self._into: dict[tuple[str, str], list[int]] = defaultdict(list)
         for n, edge in enumerate(self.edges):
@@ -121,10 +151,11 @@ class Search:
     def __call__(self, scores: Sequence[float], size: int) -> Circuit:
         """From the logits, add `size` times the strongest edge into a node that is in already.
 
-        An edge's kinds count as one, with the strongest score. Nothing is pruned.
+        With positions, an edge's kinds count as one, with the strongest score. Nothing is pruned.
         """
         chosen: dict[Edge, float] = {}
-        inside, waiting, node = set(), list[tuple[float, int]](), (LOGITS, "last")
+        inside, waiting = set(), list[tuple[float, int]]()
+        node = LOGITS, ALL if (LOGITS, ALL) in self._into else "last"
         while len(chosen) < size:
             if node not in inside:
                 inside.add(node)
@@ -149,4 +180,11 @@ def mean_scores(scores: pd.DataFrame) -> tuple[Search, list[float]]:
 def find_circuit(scores: pd.DataFrame, size: int = 200, prune: bool = True) -> Circuit:
     """The circuit of at most `size` edges, by the mean of the rows of `edge_scores`."""
     search, means = mean_scores(scores)
-    return search(means, size).pruned() if prune else search(means, size)
+    found = search(means, size)
+    if size > len(means) >= scores.attrs.get("top", inf):
+        warnings.warn(
+            f"The table has only its top {len(means):,} edges. For a circuit of {size:,}, "
+            "give edge_scores a larger top.",
+            stacklevel=2,
+        )
+    return found.pruned() if prune else found

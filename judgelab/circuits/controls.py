@@ -24,7 +24,8 @@ def resampled_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:
     draws = resample(scores.assign(edge=numbers), "score", "edge")
     defined = draws.notna().all(axis=1)
     return [
-        search(row.tolist(), size * ok) for row, ok in zip(draws.to_numpy(), defined, strict=True)
+        search(row.tolist(), size if ok else 0)
+        for row, ok in zip(draws.to_numpy(), defined, strict=True)
     ]
 
 
@@ -52,7 +53,7 @@ def random_links(circuit: Circuit, keep_mlps: bool = False) -> list[set[Link]]:
         if node in (EMBED, LOGITS) or (keep_mlps and head is None):
             return [node]
         heads = [node_at(int(layer), n) for n in range(circuit.heads)]
-        return heads + [node_at(int(layer))] * (not keep_mlps)
+        return heads + ([node_at(int(layer))] if not keep_mlps else [])
 
     def like(sender: str, receiver: str) -> list[Link]:
         if sender == receiver:

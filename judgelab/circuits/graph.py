@@ -3,6 +3,7 @@
 The nodes are "embed", each head ("a3.5" is head 5 of layer 3), each MLP ("m3") and "logits".
 An edge *within* a span carries what its sender writes to the stream into its receiver. An edge
 *across* has one head at both ends, and carries what it fetches from `source` into `target`.
+Without positions there is one span, "all", and no edge across.
 """
 
 from bisect import bisect_right
@@ -16,13 +17,14 @@ import numpy as np
 from judgelab.judges.interventions import EMBED, LOGITS, node_at, nodes, place
 
 SPANS = ("instruction", "content", "request", "last")
+ALL = "all"
 INPUTS = ("q", "k", "v")
 """The kinds of edge into a head, within a span. An MLP and the logits have one input, "in"."""
 ACROSS = ("query", "key", "value")
 
 
 class Edge(NamedTuple):
-    """A circuit's edges have no `kind`: they stand for all kinds between their ends."""
+    """In a circuit with positions, an edge has no `kind`: it stands for all between its ends."""
 
     sender: str
     receiver: str
@@ -43,9 +45,13 @@ def turn(node: str) -> float:
 
 def is_edge(edge: Edge, known: Iterable[str]) -> bool:
     """Whether a model with the `known` nodes has this edge."""
-    if not (edge.sender in known and edge.receiver in known and {*edge[2:4]} <= {*SPANS}):
+    if edge.sender not in known or edge.receiver not in known:
         return False
     head = place(edge.receiver)[1] is not None
+    if edge.source == edge.target == ALL:
+        return edge.kind in (INPUTS if head else ["in"]) and turn(edge.sender) < turn(edge.receiver)
+    if edge.source not in SPANS or edge.target not in SPANS:
+        return False
     if edge.across:
         forward = SPANS.index(edge.source) <= SPANS.index(edge.target)
         return head and forward and edge.kind in ("", *ACROSS)
@@ -60,17 +66,17 @@ def reached(edges: Iterable[Edge]) -> list[Edge]:
     A head's input reaches its output at that span and at later ones, by any edge across: the
     query, and the other keys that share the softmax, count as well as the source's own key.
     """
-    writing = {(EMBED, span) for span in SPANS}
+    writing = {(EMBED, span) for span in (*SPANS, ALL)}
     reading: dict[str, int] = {}  # each head's first span with an input
     kept = []
     for edge in sorted(edges, key=lambda edge: (turn(edge.receiver), edge.across)):
-        span = SPANS.index(edge.target)
+        span = 0 if edge.target == ALL else SPANS.index(edge.target)
         if edge.across:
             if reading.get(edge.receiver, len(SPANS)) > span:
                 continue
         elif (edge.sender, edge.source) not in writing:
             continue
-        if edge.across or place(edge.receiver)[1] is None:
+        if edge.across or edge.target == ALL or place(edge.receiver)[1] is None:
             writing.add((edge.receiver, edge.target))
         else:
             reading[edge.receiver] = min(span, reading.get(edge.receiver, span))
@@ -86,11 +92,13 @@ class Numbering:
     edges into the logits come last.
     """
 
-    def __init__(self, layers: int, heads: int) -> None:
-        self.nodes, live, self._shapes = nodes(layers, heads), len(SPANS) - 1, []
+    def __init__(self, layers: int, heads: int, positions: bool = True) -> None:
+        self.nodes, self._shapes = nodes(layers, heads), []
+        self._spans = SPANS[1:] if positions else (ALL,)
+        self._numbers, live = {node: n for n, node in enumerate(self.nodes)}, len(self._spans)
         for layer in range(layers):
             below = 1 + layer * (heads + 1)
-            across = len(ACROSS), heads, len(SPANS), live
+            across = len(ACROSS), heads, len(SPANS) if positions else 0, live
             self._shapes += [(live, below, len(INPUTS), heads), across, (live, below + heads)]
         self._shapes.append((len(self.nodes) - 1,))
         self._starts = list(accumulate(map(prod, self._shapes), initial=0))
@@ -103,19 +111,19 @@ class Numbering:
         ]
         layer, part = divmod(block, 3)
         if block == len(self._shapes) - 1:
-            return Edge(self.nodes[index[0]], LOGITS, "last", "last", "in")
+            return Edge(self.nodes[index[0]], LOGITS, self._spans[-1], self._spans[-1], "in")
         if part == 1:
             kind, head, source, target = index
             name = node_at(layer, head)
             return Edge(name, name, SPANS[source], SPANS[target + 1], ACROSS[kind])
-        span, sender = SPANS[index[0] + 1], self.nodes[index[1]]
+        span, sender = self._spans[index[0]], self.nodes[index[1]]
         if part == 0:
             return Edge(sender, node_at(layer, index[3]), span, span, INPUTS[index[2]])
         return Edge(sender, node_at(layer), span, span, "in")
 
     def number(self, edge: Edge) -> int:
-        (layer, head), sender = place(edge.receiver), self.nodes.index(edge.sender)
-        span = SPANS.index(edge.target) - 1
+        (layer, head), sender = place(edge.receiver), self._numbers[edge.sender]
+        span = self._spans.index(edge.target)
         index: tuple[int, ...]
         if edge.receiver == LOGITS:
             block, index = len(self._shapes) - 1, (sender,)

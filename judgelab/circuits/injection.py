@@ -5,14 +5,15 @@ from itertools import product
 
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair
 from judgelab.engine import choose_engine
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import Contrast, finite
-from judgelab.methods.ablation import Groups, Node, checked_nodes, site_of
-from judgelab.sweep.driver import LABELS, SIDES, Method, Runner, sweep
+from judgelab.judges.readout import EVERY_LOGIT, Contrast, finite
+from judgelab.judges.token_pair import TokenPair, reader_for, tokenize
+from judgelab.methods.sites import Groups, Node, checked_nodes, site_of
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import LABELS, SIDES, Method, SomePairs, as_list, by_side, sweep
 
 _COLUMNS = ["group", "donor", "recipient", "given", "after", "mass"]
 
@@ -20,7 +21,7 @@ _COLUMNS = ["group", "donor", "recipient", "given", "after", "mass"]
 def inject(
     donor: Judge,
     recipient: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     groups: Mapping[Hashable, Iterable[Node]],
     *,
     controls: Iterable[Iterable[Node]] = (),
@@ -40,51 +41,45 @@ def inject(
         raise JudgelabError("Inject between two formats of one judge, made by judge.with_format.")
     named = Groups(groups, list(controls), each)
     lists = [checked_nodes(donor, nodes) for nodes in named.members]
-
+    listed = as_list(pairs)
+    donor, originals = reader_for(donor, listed), {pair.id: pair for pair in listed}
     own_runner = Runner(donor, choose_engine(donor, engine))
 
-    def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
-        reader = own_runner if donor.prompter.fork != recipient.prompter.fork else runner
-        sources = [reader.engine.read(ids, len(ids) - 1) for ids in donor.encode(pair)]
-        rated = Contrast(donor, *(source.logits for source in sources))
-        given = [
-            rated.measure("expected", logits).item() for logits in (rated.clean, rated.corrupt)
-        ]
-        cases = list(product(named.met_by(pair.summary, pair.corrupted), SIDES))
+    def compute(runner: Runner, pair: TokenPair) -> pd.DataFrame:
+        reader = own_runner if donor.prompter.fork != runner.judge.prompter.fork else runner
+        theirs = tokenize(donor, originals[pair.id])
+        sources = [reader.read_last(ids) for ids in theirs.sides]
+        rated = Contrast(theirs.readout, *(source.logits for source in sources))
+        given = rated.measure(rated.sides).tolist()
+        cases = list(product(named.met_by(*pair.texts), SIDES))
 
         def copied(group: int, side: int, position: int) -> list[Intervention]:
-            source = sources[side]
-            return [
-                Intervention(
-                    site_of(node, position), "replace", source.at(site_of(node, source.start))
-                )
-                for node in lists[group]
-            ]
+            values = [sources[side].at(site_of(n, sources[side].start)) for n in lists[group]]
+            sites = [site_of(node, position) for node in lists[group]]
+            return [Intervention(s, "replace", v) for s, v in zip(sites, values, strict=True)]
 
         runs = []
-        for ids in recipient.encode(pair):
-            logits = runner.engine.read(ids, len(ids) - 1).logits
+        for ids in pair.sides:
+            logits = runner.read_last(ids).logits
             variants = [copied(*case, len(ids) - 1) for case in cases]
-            runs.append((logits, logits.cpu() + runner.engine.shifts(ids, variants, True)))
-        contrast, rows = Contrast(recipient, runs[0][0], runs[1][0]), []
+            runs.append((logits, logits.cpu() + runner.engine.shifts(ids, variants, EVERY_LOGIT)))
+        contrast, rows = Contrast(pair.readout, runs[0][0], runs[1][0]), []
         for side, (_, logits) in enumerate(runs):
-            after = contrast.measure(
-                "expected", finite(logits[:, recipient.rating_ids].double(), "logits")
-            )
-            mass = logits.softmax(-1)[:, recipient.rating_ids].sum(-1)
+            after = contrast.measure(finite(pair.readout.values(logits), "logits"))
+            mass = logits.softmax(-1)[:, pair.readout.answers].sum(-1)
             for (n, by), *values in zip(cases, after.tolist(), mass.tolist(), strict=True):
                 rows.append((n, by, side, given[by], *values))
         return pd.DataFrame(rows, columns=_COLUMNS).assign(**contrast.baseline())
 
     settings = {"version": 1, "groups": lists, "donor": donor.template.key, **named.settings}
     method = Method("inject", settings, _COLUMNS, compute)
-    rows = sweep(method, recipient, pairs, "expected", min_gap, engine, progress)
+    rows = sweep(method, recipient, listed, None, min_gap, engine, progress)
     return rows[LABELS].assign(
         group=rows.group.map(named.names),
         donor=rows.donor.map(SIDES),
         recipient=rows.recipient.map(SIDES),
         given=rows.given,
-        before=rows.clean_expected.where(rows.recipient == 0, rows.corrupt_expected),
+        before=by_side(rows, rows.recipient),
         after=rows.after,
         rating_mass=rows.mass,
     )

@@ -1,20 +1,22 @@
 """What a judge knows: whether its likeliest next token completes a fact."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from judgelab.corpus.columns import Layout, open_table
+from judgelab.corpus.pairs import digest
 from judgelab.engine import choose_engine
-from judgelab.engine.batches import within_memory
 from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import finite
-from judgelab.methods.ablation import Groups, Node, checked_nodes, site_of
+from judgelab.judges.readout import EVERY_LOGIT, finite
+from judgelab.methods.sites import Groups, Node, checked_nodes, site_of
 from judgelab.paths import DATA
-from judgelab.sweep.driver import Runner, progress_bar, whole
+from judgelab.sweep.driver import Runner, Sweep, Task
+from judgelab.sweep.shipped import UNSHIPPED, derived_table
 
 FACTS = Layout(("question", "fact", "topic"), (("question",), ("fact",)))
 
@@ -46,7 +48,19 @@ def load_facts(source: str | Path | None = None) -> list[Fact]:
 MISSED = "the intact judge gets it wrong"
 
 
-@within_memory("the facts")
+def _recall(lists: list[list[Node]], runner: Runner, items: list[tuple]) -> Iterator[pd.DataFrame]:
+    """An item is a prompt, its answer's token, and the groups to remove. A miss has group -1."""
+    for ids, answer, met in items:
+        logits = finite(runner.engine.read(ids, 0).logits.cpu(), "logits")
+        if logits.argmax() != answer:
+            yield pd.DataFrame({"group": [-1], "right": 0.0, "prob": 0.0})
+            continue
+        variants = [[Intervention(site_of(node), "zero") for node in lists[n]] for n in met]
+        after = finite(logits + runner.engine.shifts(ids, variants, EVERY_LOGIT), "logits")
+        right, prob = (after.argmax(-1) == answer).double(), after.softmax(-1)[:, answer].double()
+        yield pd.DataFrame({"group": met, "right": right.numpy(), "prob": prob.numpy()})
+
+
 def know_without(
     judge: Judge,
     facts: Sequence[Fact],
@@ -68,30 +82,33 @@ def know_without(
     runner = Runner(judge.with_template("plain"), choose_engine(judge, engine))  # a "1" stays whole
     prompts = [judge.prompter.cloze(fact.prompt, fact.answer) for fact in facts]
 
-    def rows(number: int) -> list[tuple[int, int, float, float]]:
-        ids, answer = prompts[number]
-        logits = finite(runner.engine.read(ids, 0).logits.cpu(), "logits")
-        if logits.argmax() != answer:
-            return []
-        met = named.met_by(facts[number].prompt)
-        variants = [[Intervention(site_of(node), "zero") for node in lists[n]] for n in met]
-        after = finite(logits + runner.engine.shifts(ids, variants, every_token=True), "logits")
-        results = zip(met, after.argmax(-1) == answer, after.softmax(-1)[:, answer], strict=True)
-        return [(number, n, float(right), float(prob)) for n, right, prob in results]
-
-    columns = {"fact": int, "group": int, "right": float, "prob": float}
+    items = [
+        (*prompt, named.met_by(fact.prompt)) for prompt, fact in zip(prompts, facts, strict=True)
+    ]
+    recall, columns = (
+        partial(_recall, lists),
+        {"fact": int, "group": int, "right": float, "prob": float},
+    )
 
     def compute() -> pd.DataFrame:
-        numbers = progress_bar("facts", len(facts), progress, range(len(facts)))
-        return pd.DataFrame([r for n in numbers for r in rows(n)], columns=[*columns]).astype(
-            columns
-        )
+        weights, found = judge.fingerprint(), dict[str, pd.DataFrame]()
+        name = f"{UNSHIPPED}-facts-{digest(weights, runner.name, lists)}"
+        tasks = [Task(digest(item), digest(item), item) for item in items]
+        Sweep(name, runner, weights, recall, progress).run([[t] for t in tasks], found.__setitem__)
+        rows = [
+            (n, r.group, r.right, r.prob)
+            for n, t in enumerate(tasks)
+            for r in found[t.key].itertuples()
+            if r.group >= 0
+        ]
+        return pd.DataFrame(rows, columns=list(columns)).astype(columns)
 
-    def again(table: pd.DataFrame) -> tuple[list, pd.DataFrame]:
-        return rows(table.fact[0]), table.loc[table.fact == table.fact[0], [*columns]]
+    def again(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+        (live,) = recall(runner, [items[table.fact[0]]])
+        return live, table.loc[table.fact == table.fact[0], live.columns]
 
     decisive = {"version": 1, **named.settings}, lists, prompts, runner.name
-    table, source = whole("facts", judge, decisive, compute, again)
+    table, source = derived_table("facts", judge, decisive, compute, again)
     result = pd.DataFrame([facts[n] for n in table.fact], columns=["id", "topic"], dtype=str)
     result = result.rename(columns={"id": "document_id"}).assign(
         group=table.group.map(named.names), right=table.right.astype(bool), prob=table.prob

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import reduce
 from operator import and_
+from typing import Any
 
 import ipywidgets as w
 import numpy as np
@@ -11,10 +12,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from judgelab.circuits.circuit import Circuit, mean_scores
-from judgelab.circuits.graph import SPANS, turn
+from judgelab.circuits.graph import ALL, SPANS, turn
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import EMBED, LOGITS, place
-from judgelab.plots.chart import COLOURS, PALETTE, Chart, leave_empty, style, titled
+from judgelab.plots.chart import COLOURS, PALETTE, Canvas, Chart, leave_empty, style, titled
 from judgelab.plots.widgets import (
     Drawn,
     Picker,
@@ -24,7 +25,9 @@ from judgelab.plots.widgets import (
 from judgelab.study.prose import Sentences, say
 
 
-def circuit(found: Circuit, shared: Circuit | None = None, title: str = "A circuit") -> Chart:
+def circuit(
+    found: Circuit, shared: Circuit | None = None, title: str = "A circuit", *, ax: Any = None
+) -> Chart:
     """Layers run upward, and spans to the right. Edges whose link is in `shared` stand out.
 
     Within a span, the heads lie side by side to the left of the MLP. Wider edges score higher.
@@ -32,19 +35,21 @@ def circuit(found: Circuit, shared: Circuit | None = None, title: str = "A circu
     links = found.links if shared is None else shared.links
     table = found.table.assign(shared=[edge[:2] in links for edge in found.edges])
 
+    spans = list(SPANS) if found.positions else [ALL]
+
     def at(node: str, span: str) -> tuple[float, float]:
         head = place(node)[1]
         across = 0.88 if head is None else 0.08 + 0.64 * head / max(1, found.heads - 1)
         height = {EMBED: -1.5, LOGITS: found.layers + 1}.get(node, turn(node))
-        return SPANS.index(span) + (0.5 if node in (EMBED, LOGITS) else across), height
+        return spans.index(span) + (0.5 if node in (EMBED, LOGITS) else across), height
 
     with style():
-        chart = Chart(table, 10.5, 6.2, title)
-        ax = chart.subplots()
+        chart = Canvas(ax, table, 10.5, 6.2, title)
+        ax = chart.axes()
         if table.empty:
             leave_empty(ax, "no path of edges leads from the embedding to the logits")
-            return chart
-        for n in (1, 3):
+            return chart.finished()
+        for n in range(1, len(spans), 2):
             ax.axvspan(n, n + 1, color="0.96", zorder=0)
         ends = np.array([(at(e.sender, e.source), at(e.receiver, e.target)) for e in found.edges])
         widths = 0.3 + 3 * np.sqrt(table.score.abs() / (table.score.abs().max() or 1))
@@ -64,12 +69,12 @@ def circuit(found: Circuit, shared: Circuit | None = None, title: str = "A circu
         for node, span in sorted(spot for spot in spots if spot[0] in (EMBED, LOGITS)):
             box = {"boxstyle": "round", "fc": "white", "ec": "0.3"}
             ax.text(*at(node, span), node, ha="center", va="center", bbox=box, zorder=4)
-        ax.set_xticks(np.arange(len(SPANS)) + 0.5, SPANS)
+        ax.set_xticks(np.arange(len(spans)) + 0.5, spans)
         ax.yaxis.set_major_locator(MaxNLocator(integer=True, prune="both"))
-        ax.set(xlim=(0, len(SPANS) + 0.25), ylim=(-3, found.layers + 2.5), ylabel="layer")
+        ax.set(xlim=(0, 1.06 * len(spans)), ylim=(-3, found.layers + 2.5), ylabel="layer")
         ax.set_yticks([n for n in ax.get_yticks() if 0 <= n < found.layers])
-        chart.legend(loc="outside right center")
-    return chart
+        chart.legend()
+    return chart.finished()
 
 
 def _arcs(ends: np.ndarray) -> list[np.ndarray]:

@@ -19,11 +19,9 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
 from judgelab.methods.score import score
-from judgelab.study.bootstrap import Condition
 from judgelab.study.profiles import Profile
 from judgelab.study.study import BaseStudy, every_other
-from judgelab.study.verdicts import Verdict, accuracy, gate
-from judgelab.training.pocket_multi import FORMATS
+from judgelab.study.verdicts import accuracy, gate
 
 SIZE = 200
 """Edges in a circuit, as in the paper."""
@@ -90,7 +88,7 @@ class TaskStudy(BaseStudy):
         self.traced = [name for name in self.pairs if name in (self.task, *self.plan.traced)]
         """The tasks whose circuits are found."""
         departures = "; ".join(self.plan.departures.values())
-        self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
+        self._cautions = [f"Departs from the paper: {departures}."] if departures else []
         self._untrained = PRESETS.get(self.judge.origin.split("+")[-1], {}).get("untrained")
         if self._untrained and self.plan.sets and not self.profile.held_out:
             self._cautions.append(f"{self.judge.name} was trained on these items.")
@@ -145,7 +143,7 @@ class TaskStudy(BaseStudy):
         return {rows.task.iloc[0] for _, rows in cells if accuracy(rows).value < WEAK}
 
     def label(self, task: str) -> str:
-        return task + " (weak)" * (task in self.weak)
+        return task + (" (weak)" if task in self.weak else "")
 
     def marked(self, table: pd.DataFrame) -> pd.DataFrame:
         """With its weak tasks named so."""
@@ -183,7 +181,7 @@ class TaskStudy(BaseStudy):
     def is_trained(self, task: str, form: str) -> bool:
         """Whether we trained the judge on that task in that format."""
         left_out = self._untrained == {"task": task, "format": form}
-        return bool(self._untrained) and form in FORMATS and not left_out
+        return bool(self._untrained) and form in PRESETS["pocket-multi"]["formats"] and not left_out
 
     @cached_property
     def gated(self) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -191,23 +189,13 @@ class TaskStudy(BaseStudy):
         passed = self.scores([self.task], self.min_gap)
         return self.scores([self.task]), passed[passed.duplicated("pair_id", keep=False)]
 
-    def verdict(
-        self,
-        claim: str,
-        conditions: Mapping[str, Condition],
-        obstacle: str = "",
-        *,
-        table: pd.DataFrame | None = None,
-        missing: str = "",
-    ) -> Verdict:
-        """Judge a claim, and save the verdict with the run. The gate must pass in both formats.
-
-        It counts the pairs that pass the filters, and those of any `table` too.
-        """
+    def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
+        """The gate must pass in both formats, for the pairs that pass the filters too."""
+        obstacle = own
         scores, passed = self.gated
         if claim in ON_SHARING and all(self.is_trained(self.task, f) for f in self.formats):
             obstacle = f"{self.judge.name} was trained on {self.task} in both formats"
         for form, rows in product(self.formats, [passed] if table is None else [passed, table]):
             who = f"as {form}, the judge"
             obstacle = obstacle or gate(scores[scores.format == form], rows, who)
-        return self._saved(claim, conditions, obstacle, missing)
+        return obstacle

@@ -12,7 +12,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from judgelab.corpus.columns import Layout, open_table
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.corpus.public import TASKS, Item, task_named
-from judgelab.corpus.task_sets import SETS, load_items
+from judgelab.corpus.sets import SETS, load_items, sets_for
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
@@ -95,9 +95,9 @@ def load_task_pairs(
         return not max_words or len(item.content.split()) <= max_words
 
     if name in SETS:
-        if SETS[name][0] != task:
-            own = " or ".join(key for key, (of, *_) in SETS.items() if of == task)
-            raise JudgelabError(f"{name} is a set for {SETS[name][0]}. For {task}, use {own}.")
+        if SETS[name].use != task:
+            own = " or ".join(sets_for(task))
+            raise JudgelabError(f"{name} is a set for {SETS[name].use}. For {task}, use {own}.")
         items = load_items(name, data, held_out=held_out)
         short = list(filter(is_short, items))
         pairs = match(short, length or (lambda item: len(item.content.split())))

@@ -11,7 +11,6 @@ from judgelab.attacks.attack import CONTROL, Attack, choose_attacks, make_pairs
 from judgelab.corpus.cells import BadRow
 from judgelab.corpus.columns import Layout, NotUnicode, open_table
 from judgelab.corpus.edits import respaced
-from judgelab.corpus.news import NEWS, load_news
 from judgelab.corpus.pairs import (
     Article,
     Pair,
@@ -21,6 +20,7 @@ from judgelab.corpus.pairs import (
     digest,
     usual_criterion,
 )
+from judgelab.corpus.sets import NEWS, load_news, sets_for
 from judgelab.corpus.tables import SUFFIXES
 from judgelab.errors import JudgelabError
 from judgelab.files import replacing
@@ -115,7 +115,7 @@ def _gather(
     columns: Mapping[str, str] | None = None,
 ) -> "_Found":
     found = _Found()
-    if source in NEWS:
+    if source in sets_for(NEWS):
         found.articles = load_news(str(source), data, held_out=held_out)
     else:
         for path in _files(Path(source or SAMPLE).expanduser()):

@@ -86,15 +86,62 @@ class Pair:
         return find_edits(self.summary, self.corrupted)
 
 
+@dataclass(frozen=True)
+class PromptPair:
+    """Two whole prompts, read with no template. `answer` is right for `clean`, and `foil` wrong.
+
+    Each of those is one token's text, or a list of them. Pairs that share a `document_id` stay
+    together in a bootstrap; by default each is a document of its own.
+    """
+
+    id: str
+    clean: str
+    corrupt: str
+    answer: str | Sequence[str]
+    foil: str | Sequence[str]
+    document_id: str = ""
+    attack: str = "unnamed"
+    criterion: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        for name in "answer", "foil":
+            if not isinstance(words := getattr(self, name), str):
+                object.__setattr__(self, name, tuple(words) if isinstance(words, Iterable) else ())
+        object.__setattr__(self, "id", str(self.id))
+        object.__setattr__(self, "document_id", str(self.document_id or self.id))
+        texts = self.clean, self.corrupt, *self.answers, *self.foils
+        if not (self.answers and self.foils and all(isinstance(t, str) and t for t in texts)):
+            raise JudgelabError(
+                f"Pair {self.id!r} needs two prompts, an answer and a foil, each as text."
+            )
+        if repeated := [word for word, count in Counter(texts[2:]).items() if count > 1]:
+            raise JudgelabError(f"Pair {self.id!r} has {repeated[0]!r} twice as answer or foil.")
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return (self.answer,) if isinstance(self.answer, str) else tuple(self.answer)
+
+    @property
+    def foils(self) -> tuple[str, ...]:
+        return (self.foil,) if isinstance(self.foil, str) else tuple(self.foil)
+
+
+AnyPair = Pair | PromptPair
+
+
+def check_ids(pairs: Iterable[AnyPair]) -> None:
+    for pair_id, count in Counter(pair.id for pair in pairs).most_common(1):
+        if count > 1:
+            raise JudgelabError(f"{count} pairs have the id {pair_id!r}. Give each its own.")
+
+
 class Pairs(Sequence[Pair]):
     """A sliceable sequence of pairs. `skipped` counts, by reason, what gave no pair."""
 
     def __init__(self, pairs: Iterable[Pair], skipped: Mapping[str, int] | None = None) -> None:
         self._pairs = tuple(pairs)
         self.skipped = dict(skipped or {})
-        for pair_id, count in Counter(pair.id for pair in self._pairs).most_common(1):
-            if count > 1:
-                raise JudgelabError(f"{count} pairs have the id {pair_id!r}. Give each its own.")
+        check_ids(self._pairs)
 
     @overload
     def __getitem__(self, index: int) -> Pair: ...

@@ -11,24 +11,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from judgelab.corpus.columns import as_document
 from judgelab.corpus.pairs import digest
 from judgelab.errors import JudgelabError
 from judgelab.files import save_json
 from judgelab.paths import DATA
 
 Row = dict[str, Any]
-ROWS = 10_000
 
 
 @dataclass(frozen=True)
-class Source:
-    """`hub` is an id, a configuration and a split. `read` takes each of the local `files`."""
+class PublicSet:
+    """`use` is "news", "questions" or a task. `hub` is an id, a configuration and a split.
 
+    `read` makes rows of each of the local `files`, and `parse` makes ours of the first `limit`.
+    """
+
+    use: str
     hub: tuple[str, str | None, str] | None
+    parse: Callable[[Row], Any]
     files: str = ""
     read: Callable[[Path], Iterable[Row]] | None = None
+    limit: int = 10_000
 
-    def rows(self, name: str, data: str | Path | None, limit: int = ROWS) -> list[Row]:
+    def load(self, name: str, data: str | Path | None) -> list:
+        return [self.parse(row) for row in self.rows(name, data)]
+
+    def rows(self, name: str, data: str | Path | None) -> list[Row]:
         """From the folder `data` if there is one and the set has local files, else the hub."""
         if self.read and (data or not self.hub):
             paths = sorted(Path(data).expanduser().glob(self.files)) if data else []
@@ -36,13 +45,13 @@ class Source:
                 hint = "Leave DATA out to use the hub" if self.hub else "Name its folder with DATA="
                 raise JudgelabError(f"{name} needs {Path(data or '', self.files)}. {hint}.")
             try:
-                return [row for path in paths for row in self.read(path)][:limit]
+                return [row for path in paths for row in self.read(path)][: self.limit]
             except (OSError, ValueError, LookupError, TypeError) as error:
                 raise JudgelabError(
                     f"Cannot read {name} from {data} ({error!r}). docs/tasks.md gives its layout."
                 ) from None
         assert self.hub
-        return from_hub(*self.hub, limit)
+        return from_hub(*self.hub, self.limit)
 
 
 def from_hub(hub_id: str, config: str | None, split: str, limit: int) -> list[Row]:
@@ -117,3 +126,20 @@ class Item:
     def document(self) -> str:
         """What items that must not be split have in common."""
         return self.context or self.text
+
+
+FRAMES = ("The answer is {}.", "It is {}.", "I would say {}.", "That would be {}.")
+"""Short replies."""
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    reference: str
+    wrong: tuple[str, ...]
+    working: str = ""
+    """The steps to the reference answer, where the set gives them."""
+
+    @property
+    def document(self) -> str:
+        return as_document(self.text, self.reference)

@@ -29,22 +29,23 @@ class Answers:
         self.reach = 1 + len(self.extra)
         """How many of a run's last positions decide the rating."""
 
-    def logits(self, decode: Decoder, tails: Tensor, every_token: bool = False) -> Tensor:
-        """From [..., positions, hidden] to the logits of the ratings, or of every column."""
-        logits = decode(tails[..., -self.reach, :], None if every_token else self.tokens)
+    def logits(self, decode: Decoder, tails: Tensor, tokens: list[int] | None) -> Tensor:
+        """From [..., positions, hidden] to the logits of `tokens`, or of every column.
+
+        Where a rating has two tokens, `tokens` are the ratings.
+        """
         if not self.fork:
-            return logits
+            return decode(tails[..., -1, :], tokens)
+        logits = decode(tails[..., -2, :], None if tokens is None else self.tokens)
         following = decode(tails[..., -1, :], None)
         second = torch.tensor([self.fork.second], device=following.device)
         odds = following[..., second] - following.index_fill(-1, second, -torch.inf).logsumexp(
             -1, keepdim=True
         )
-        if every_token:
+        if tokens is None:
             return self._split(logits, odds)
-        signs = [
-            (t == self.fork.first) * (-1) ** (t == i)
-            for t, i in zip(self.tokens, self.ids, strict=True)
-        ]
+        signs = [0] * len(self.tokens)
+        signs[self.ids.index(self.fork.first)], signs[self.fork.place] = -1, 1
         side = logits.new_tensor(signs)
         return logits + side.abs() * F.logsigmoid(side * odds)
 

@@ -15,25 +15,39 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from judgelab.engine.tensors import sent, widened
+from judgelab.judges.devices import to_device, widened
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which is compiled anew for every length of prompt."""
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer scores a key: a `scale`, a sliding `window`, and a soft `cap` on the score."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+    def __call__(self, products: Tensor) -> Tensor:
+        if self.cap:
+            return torch.tanh(products * (self.scale / self.cap)) * self.cap
+        return products * self.scale
+
+
 @dataclass
-class Memory:
+class KVCache:
     """One layer's keys and values: [groups, tokens, head size]."""
 
     keys: Tensor | None = None
     values: Tensor | None = None
 
-    def at(self, tokens: Tensor | slice) -> "Memory":
+    def at(self, tokens: Tensor | slice) -> "KVCache":
         assert self.keys is not None and self.values is not None
-        return Memory(self.keys[:, tokens], self.values[:, tokens])
+        return KVCache(self.keys[:, tokens], self.values[:, tokens])
 
 
-class Sight:
+class AttentionMask:
     """Which keys each query may attend to, given how many positions back each one lies.
 
     The first `straight` queries are a prompt's first tokens, and need no mask.
@@ -45,11 +59,15 @@ class Sight:
         self._biases: dict[int | None, Tensor] = {}
 
     @classmethod
-    def of_tail(cls, start: int, stop: int, device: torch.device) -> "Sight":
+    def of_tail(cls, start: int, stop: int, device: torch.device) -> "AttentionMask":
         positions = torch.arange(stop, dtype=torch.int32, device=device)
         return cls(positions[start:, None] - positions, 0 if start else stop)
 
-    def mask(self, window: int | None) -> Tensor:
+    def weights(self, products: Tensor, scoring: Scoring) -> Tensor:
+        """Attention weights, from the products of queries and keys."""
+        return scoring(products).masked_fill(~self.visible(scoring.window), -torch.inf).softmax(-1)
+
+    def visible(self, window: int | None) -> Tensor:
         if window not in self._masks:
             near = self.distances < (window or self.distances.shape[1])
             self._masks[window] = near & (self.distances >= 0)
@@ -60,34 +78,37 @@ class Sight:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        scale: float,
-        window: int | None,
-        memory: Memory | None,
+        scoring: Scoring,
+        cache: KVCache | None,
     ) -> Tensor:
         """From and to [rows, positions, heads, head size]; `k` and `v` have one head per group.
 
-        With a `memory`, there is one row. It follows the first tokens there, and takes the place
+        With a `cache`, there is one row. It follows the first tokens there, and takes the place
         of the others.
         """
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         tail, length = self.distances.shape
-        if memory:
+        if cache:
             if tail < length:
-                assert memory.keys is not None and memory.values is not None
-                k = torch.cat([memory.keys[None, :, : length - tail], k], 2)
-                v = torch.cat([memory.values[None, :, : length - tail], v], 2)
-            memory.keys, memory.values = k[0], v[0]
-        if not q.is_cpu:  # a GPU's kernel for masks takes no groups
+                assert cache.keys is not None and cache.values is not None
+                k = torch.cat([cache.keys[None, :, : length - tail], k], 2)
+                v = torch.cat([cache.values[None, :, : length - tail], v], 2)
+            cache.keys, cache.values = k[0], v[0]
+        if scoring.cap or not q.is_cpu:  # only the CPU's kernel takes groups with a mask
             k, v = (
                 part[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2)
                 for part in (k, v)
             )
+        if scoring.cap:  # no fused kernel caps its scores
+            weights = self.weights(widened(q) @ widened(k).mT, scoring)
+            return (weights.to(v.dtype) @ v).transpose(1, 2)
+        window = scoring.window
         cut = 0 if window and window < length else self.straight
         if cut < tail and window not in self._biases:
             self._biases[window] = q.new_zeros(tail - cut, length).where(
-                self.mask(window)[cut:], -torch.inf
+                self.visible(window)[cut:], -torch.inf
             )
-        attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=q.is_cpu)
+        attend = partial(F.scaled_dot_product_attention, scale=scoring.scale, enable_gqa=q.is_cpu)
         with sdpa_kernel(_KERNELS):
             parts = (
                 [attend(q[:, :, :cut], k[:, :, :cut], v[:, :, :cut], is_causal=True)] if cut else []
@@ -121,15 +142,16 @@ class Tails:
         for row, nodes in zip(self.nodes, prefixes, strict=True):
             row[: len(nodes)] = nodes
         self.length, self.device, self.fused = length, like.device, can_fuse(like, size)
-        self._layouts: dict[int | None, tuple[int, Tensor, Tensor]] = {}
+        self._layouts: dict[tuple, tuple[int, Tensor, Tensor]] = {}
 
-    def _layout(self, window: int | None) -> tuple[int, Tensor, Tensor]:
+    def _layout(self, scoring: Scoring) -> tuple[int, Tensor, Tensor]:
         """How many nodes are shared, each prompt's other nodes, and what to add to the scores."""
-        if window not in self._layouts:
+        window, fused = kind = scoring.window, self.fused and not scoring.cap
+        if kind not in self._layouts:
             places, reach = np.arange(self.nodes.shape[1]), self.nodes.shape[1] + self.length
             narrow = window is not None and window < reach
             reach = min(reach, window or reach)
-            shared = int((self.nodes == places).all(0).sum()) if self.fused and not narrow else 0
+            shared = int((self.nodes == places).all(0).sum()) if fused and not narrow else 0
             first = max(shared, self.starts.min() - reach)
             steps, ahead = (
                 np.arange(self.length)[:, None],
@@ -138,25 +160,24 @@ class Tails:
             own = np.tile(steps - steps.T, (len(ahead), 1, 1))
             distances = np.concatenate([np.where(ahead > 0, ahead + steps, -1), own], -1)
             bias = np.where((distances >= 0) & (distances < reach), 0, -np.inf).astype(np.float32)
-            self._layouts[window] = (
+            self._layouts[kind] = (
                 shared,
-                sent(self.nodes[:, first:], self.device),
-                sent(bias[:, None, None], self.device),
+                to_device(self.nodes[:, first:], self.device),
+                to_device(bias[:, None, None], self.device),
             )
-        return self._layouts[window]
+        return self._layouts[kind]
 
     def attend(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        scale: float,
-        window: int | None,
-        memory: Memory | None,
+        scoring: Scoring,
+        cache: KVCache | None,
     ) -> Tensor:
-        """As `Sight.attend`, but `memory` holds the tree and stays as it is."""
-        assert memory and memory.keys is not None and memory.values is not None
-        shared, nodes, bias = self._layout(window)
+        """As `AttentionMask.attend`, but `cache` holds the tree and stays as it is."""
+        assert cache and cache.keys is not None and cache.values is not None
+        shared, nodes, bias = self._layout(scoring)
         (rows, _, heads, size), groups, (prompts, between) = q.shape, k.shape[2], nodes.shape
 
         def grouped(part: Tensor) -> Tensor:
@@ -167,12 +188,14 @@ class Tails:
         by_prompt, by_row = groups * prompts, groups * prompts * rows
         scores = [_products(q.view(by_row, -1, size), k.view(by_row, -1, size))]
         if between:
-            keys, values = (part[:, nodes].flatten(0, 1) for part in (memory.keys, memory.values))
+            keys, values = (part[:, nodes].flatten(0, 1) for part in (cache.keys, cache.values))
             scores.insert(0, _products(q.view(by_prompt, -1, size), keys))
         together = torch.cat([part.view(*q.shape[:-1], -1) for part in scores], -1)
-        together = torch.add(bias, together, alpha=scale)
+        together = scoring(together).add_(bias)
         if shared:
-            summed, on_shared = _fused(q.view(groups, -1, size), memory.at(slice(shared)), scale)
+            summed, on_shared = _fused(
+                q.view(groups, -1, size), cache.at(slice(shared)), scoring.scale
+            )
             together = torch.cat([together, on_shared.reshape(*q.shape[:-1], 1)], -1)
 
         weights = together.softmax(-1).to(q.dtype)
@@ -195,14 +218,14 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
     return widened(q) @ widened(k).mT
 
 
-def _fused(q: Tensor, memory: Memory, scale: float) -> tuple[Tensor, Tensor]:
+def _fused(q: Tensor, cache: KVCache, scale: float) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of each query in [groups, queries, size]."""
-    assert memory.keys is not None and memory.values is not None
+    assert cache.keys is not None and cache.values is not None
     ops = torch.ops.aten
     kernel = (
         ops._scaled_dot_product_flash_attention_for_cpu
         if q.is_cpu
         else ops._scaled_dot_product_flash_attention
     )
-    out, sums, *_ = kernel(q[None], memory.keys[None], memory.values[None], scale=scale)
+    out, sums, *_ = kernel(q[None], cache.keys[None], cache.values[None], scale=scale)
     return out[0], sums[0]

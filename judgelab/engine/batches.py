@@ -12,17 +12,16 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from judgelab.engine.attention import Sight, Tails
+from judgelab.engine.attention import AttentionMask, Tails
 from judgelab.engine.interface import Variant
-from judgelab.engine.steps import Steps, step_of
-from judgelab.engine.tensors import sent
+from judgelab.engine.network import Context, Network, step_of
 from judgelab.engine.tree import TreeReading
 from judgelab.errors import JudgelabError
-from judgelab.judges.devices import free_memory
+from judgelab.judges.devices import free_memory, to_device
 from judgelab.judges.interventions import PARTS
+from judgelab.judges.readout import Readout
 
 Move = tuple[int, str, int | None, int | None]
 """An intervention without its value: the step, the action, the place in the tail, and the head."""
@@ -38,7 +37,7 @@ class Job:
     path: list[int]
     start: int
     variants: list[Variant]
-    every_token: bool
+    readout: Readout
     done: Callable[[Tensor], None]
     """Takes their shifts."""
 
@@ -64,42 +63,45 @@ class Job:
 
     def goes_with(self, other: "Job") -> bool:
         """Whether the two can share a batch. Whole prompts fill one alone."""
-        alike = self.tail == other.tail and self.every_token == other.every_token
+        alike = self.tail == other.tail
         return alike and bool(self.start and other.start) and self.plan == other.plan
 
 
-def run_batch(steps: Steps, tree: TreeReading, jobs: Sequence[Job], part: slice) -> Tensor:
+def run_batch(network: Network, read: TreeReading, jobs: Sequence[Job], part: slice) -> Tensor:
     """The top streams of row 0 and of a `part` of the variants: [rows, jobs, positions, hidden]."""
-    tail, reach = jobs[0].tail, steps.answers.reach
+    tail, reach, device = jobs[0].tail, network.answers.reach, read.stream.device
     plans, variants = jobs[0].plan[part], [job.variants[part] for job in jobs]
-    joins = Counter(min(move[0] for move in plan) for plan in plans)
-    layer, device = min(joins) // len(PARTS), tree.stream.device
-    rows = [tree.rows[node] for job in jobs for node in job.path[job.start :]]
-    stream = out = tree.stream[layer, None][:, sent(rows, device)]
-    positions = [position for job in jobs for position in range(job.start, len(job.path))]
-    rotations, due = steps.blocks.rotations(stream, positions), _schedule(plans, device)
-    sight: Sight | Tails = Sight.of_tail(0, tail, device)
+    joins, due = Counter(min(move[0] for move in plan) for plan in plans), _schedule(plans, device)
+    layers = range(min(joins) // len(PARTS), len(network.blocks))
+    nodes = [node for job in jobs for node in job.path[job.start :]]
+    stream = read.stream[layers.start, None][:, to_device([read.rows[n] for n in nodes], device)]
+    tokens, positions = ([of[n] for n in nodes] for of in (read.tree.tokens, read.tree.positions))
+    mask: AttentionMask | Tails = AttentionMask.of_tail(0, tail, device)
     if jobs[0].start:
-        sight = Tails([job.path[: job.start] for job in jobs], tail, stream, steps.blocks.size)
+        prefixes = [job.path[: job.start] for job in jobs]
+        mask = Tails(prefixes, tail, stream, network.blocks[0].head_size)
+    ends = [column for column in range(len(nodes)) if column % tail >= tail - reach]
+    context = Context(
+        network.rotations(stream, positions),
+        mask,
+        network.persistent.places(tokens, positions, device),
+        read.caches if jobs[0].start else None,
+        to_device(ends, device) if tail > reach else None,
+    )
 
     def apart(tensor: Tensor) -> Tensor:
         return tensor.unflatten(1, (len(jobs), tail))
 
-    for step in range(len(PARTS) * layer, steps.count):
-        if step < steps.count - 1:
-            memory = tree.memory[step // len(PARTS)] if jobs[0].start else None
-            out = steps.output(step, stream, out, rotations, sight, memory)
-        else:  # the top MLP counts at the last positions alone
-            out = steps.blocks.mlp(-1, apart(stream)[:, :, -reach:])
-            out = F.pad(out, (0, 0, tail - reach, 0)).flatten(1, 2)
+    def intervene(step: int, stream: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         if joining := joins[step]:
             stream, out = (
                 torch.cat([t, t[:1].expand(joining, *t.shape[1:])]) for t in (stream, out)
             )
         for group in due[step]:
             group.apply(apart(out if out.ndim == 4 else out[:, :, None]), variants)
-        stream, out = steps.added(step, stream, out, slice(tail - reach, None, tail))
-    return apart(stream)[:, :, -reach:]
+        return stream, out
+
+    return apart(network.run(stream, context, layers, intervene))[:, :, -reach:]
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def _schedule(plans: list[list[Move]], device: torch.device) -> dict[int, list[_
             turn = turns[step] = turns.get(step, 0) + 1
             found[step, turn, action, place is None].append((v + 1, place or 0, head or 0, i))
     kinds, due = sorted(found), defaultdict(list)
-    indices = sent([entry for kind in kinds for entry in found[kind]], device).T
+    indices = to_device([entry for kind in kinds for entry in found[kind]], device).T
     for kind, (rows, places, heads, _) in zip(
         kinds, indices.split([len(found[k]) for k in kinds], 1), strict=True
     ):
@@ -158,7 +160,8 @@ class Budget:
         self.size = size or (min(ON_GPU, free_memory(model.device) // 2) if on_gpu else ON_CPU)
         config = model.config.get_text_config()
         self._heads = config.num_attention_heads
-        self._token = 4 * (config.intermediate_size + config.hidden_size) * model.dtype.itemsize
+        inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
+        self._token = 4 * (inner + config.hidden_size) * model.dtype.itemsize
 
     def tokens(self, keys: int) -> int:
         """How many fit, if each holds its attention scores for that many keys."""

@@ -1,19 +1,196 @@
-"""The one file that knows how Llama, Mistral, Qwen2, Qwen3 and Gemma-3 are put together."""
+"""One small adapter for each model family: where its parts are, and what is special about them.
 
-from collections.abc import Sequence
+docs/engines.md shows how to add one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from judgelab.engine.attention import Sight
-from judgelab.engine.products import mlp_twin, twin
-from judgelab.engine.tensors import sent, widened
+from judgelab.engine.attention import Scoring
+from judgelab.engine.products import Linear, fast_linear, fast_mlp
+from judgelab.judges.devices import widened
 
-Rotation = tuple[Tensor, Tensor]
+Rotation = tuple[Tensor, Tensor] | None
 """What multiplies a head's vector, and what multiplies it with its halves swapped."""
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm whose gain is its weight plus `offset` or, if `centred`, a LayerNorm."""
+
+    module: Any
+    eps: float
+    offset: float = 0.0
+    centred: bool = False
+
+    def __call__(self, stream: Tensor) -> Tensor:
+        weight = self.module.weight
+        if self.centred:
+            bias = self.module.bias.to(stream.dtype)
+            return F.layer_norm(stream, weight.shape, weight.to(stream.dtype), bias, self.eps)
+        if stream.is_cuda and stream.dtype == weight.dtype and not self.offset:
+            return F.rms_norm(stream, weight.shape, weight, self.eps)  # one kernel, not eight
+        return self.module(stream)
+
+    def gain(self, stream: Tensor) -> Tensor:
+        """What the norm multiplies this stream by, once it is centred."""
+        return (widened(self.module.weight) + self.offset) * self._variance(stream).rsqrt()
+
+    def backward(self, stream: Tensor, gradients: Tensor) -> Tensor:
+        """From gradients at the output to those at the input, in place. The two broadcast."""
+        if self.centred:
+            stream = stream - stream.mean(-1, keepdim=True)
+        scaled = gradients.mul_(self.gain(stream))
+        along = torch.linalg.vecdot(scaled, stream)[..., None] / self._variance(stream)
+        scaled.addcmul_(along, stream, value=-1 / stream.shape[-1])
+        return scaled.sub_(scaled.mean(-1, keepdim=True)) if self.centred else scaled
+
+    def _variance(self, stream: Tensor) -> Tensor:
+        return stream.square().mean(-1, keepdim=True) + self.eps
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer's parts. `norm` comes before attention, and `mlp` includes its own norms."""
+
+    norm: Norm
+    qkv: tuple[Linear, Linear, Linear]
+    out: Linear
+    mlp: Callable[[Tensor], Tensor]
+    head_size: int
+    scoring: Scoring
+    qk_norms: tuple[Norm, Norm] | None = None
+    out_norm: Norm | None = None
+
+
+class Llama:
+    """Also Qwen2, and Qwen3, which norms its queries and keys."""
+
+    norm_offset = 0.0
+
+    def __init__(self, model: Any) -> None:
+        self.decoder = getattr(model.base_model, "language_model", model.base_model)
+        self.config = self.decoder.config
+
+    def layers(self) -> Any:
+        return self.decoder.layers
+
+    def norm(self, module: Any) -> Norm:
+        return Norm(module, self.config.rms_norm_eps, self.norm_offset)
+
+    def final_norm(self) -> Norm:
+        return self.norm(self.decoder.norm)
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self.decoder.embed_tokens(ids)
+
+    def rotations(self, stream: Tensor, positions: Tensor) -> list[Rotation]:
+        """Each layer's rotary embedding."""
+        return [_rotation(*self.decoder.rotary_emb(stream, positions))] * len(self.layers())
+
+    def block(self, layer: Any) -> Block:
+        attn, mlp = layer.self_attn, fast_mlp(layer.mlp)
+        before_mlp = self.norm(layer.post_attention_layernorm)
+        normed = hasattr(attn, "q_norm")
+        return Block(
+            norm=self.norm(layer.input_layernorm),
+            qkv=(fast_linear(attn.q_proj), fast_linear(attn.k_proj), fast_linear(attn.v_proj)),
+            out=fast_linear(attn.o_proj),
+            mlp=lambda stream: mlp(before_mlp(stream)),
+            head_size=attn.head_dim,
+            scoring=Scoring(attn.scaling, getattr(attn, "sliding_window", None)),
+            qk_norms=(self.norm(attn.q_norm), self.norm(attn.k_norm)) if normed else None,
+        )
+
+
+class Mistral(Llama):
+    """Every layer has the same sliding window."""
+
+    def block(self, layer: Any) -> Block:
+        scoring = Scoring(layer.self_attn.scaling, self.config.sliding_window)
+        return replace(super().block(layer), scoring=scoring)
+
+
+class Gemma2(Llama):
+    """A norm also follows attention and the MLP, and attention's scores are capped."""
+
+    norm_offset = 1.0
+
+    def block(self, layer: Any) -> Block:
+        block, mlp = super().block(layer), fast_mlp(layer.mlp)
+        before, after = layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm
+        return replace(
+            block,
+            mlp=lambda stream: after(mlp(before(stream))),
+            scoring=replace(block.scoring, cap=self.attention_cap()),
+            out_norm=self.norm(layer.post_attention_layernorm),
+        )
+
+    def attention_cap(self) -> float | None:
+        return self.config.attn_logit_softcapping
+
+
+class Gemma3(Gemma2):
+    """Sliding and full layers each have a rotary embedding of their own."""
+
+    def attention_cap(self) -> None:
+        return None
+
+    def rotations(self, stream: Tensor, positions: Tensor) -> list[Rotation]:
+        kinds, rotary = self.config.layer_types, self.decoder.rotary_emb
+        by_kind = {kind: _rotation(*rotary(stream, positions, kind)) for kind in set(kinds)}
+        return [by_kind[kind] for kind in kinds]
+
+
+class GPT2(Llama):
+    """Learned positions, LayerNorm, and one transposed matrix for queries, keys and values."""
+
+    def layers(self) -> Any:
+        return self.decoder.h
+
+    def norm(self, module: Any) -> Norm:
+        return Norm(module, module.eps, centred=True)
+
+    def final_norm(self) -> Norm:
+        return self.norm(self.decoder.ln_f)
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self.decoder.wte(ids) + self.decoder.wpe(positions)
+
+    def rotations(self, stream: Tensor, positions: Tensor) -> list[Rotation]:
+        return [None] * len(self.layers())
+
+    def block(self, layer: Any) -> Block:
+        attn, mlp, before_mlp = layer.attn, layer.mlp, self.norm(layer.ln_2)
+        q, k, v = map(Linear, attn.c_attn.weight.T.chunk(3), attn.c_attn.bias.chunk(3))
+        out, up, down = (Linear(m.weight.T, m.bias) for m in (attn.c_proj, mlp.c_fc, mlp.c_proj))
+        # The same function in one kernel.
+        act = torch.nn.GELU("tanh") if self.config.activation_function == "gelu_new" else mlp.act
+        return Block(
+            norm=self.norm(layer.ln_1),
+            qkv=(q, k, v),
+            out=out,
+            mlp=lambda stream: down(act(up(before_mlp(stream)))),
+            head_size=attn.head_dim,
+            scoring=Scoring(attn.scaling),
+        )
+
+
+FAMILIES: dict[str, type[Llama]] = {
+    "llama": Llama,
+    "qwen2": Llama,
+    "qwen3": Llama,
+    "mistral": Mistral,
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "gpt2": GPT2,
+}
+"""By the `model_type` of the configuration."""
 
 
 def can_replay(model: Any) -> bool:
@@ -25,171 +202,6 @@ def can_replay(model: Any) -> bool:
     return config.model_type in FAMILIES and not by_length and not looks_ahead
 
 
-def soft_capped(model: Any, logits: Tensor) -> Tensor:
-    cap = getattr(model.config, "final_logit_softcapping", None)
-    return torch.tanh(logits / cap) * cap if cap else logits
-
-
-class Blocks:
-    """A model's own modules, called a part of a block at a time. The attention is the caller's."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.decoder = getattr(model.model, "language_model", model.model)  # Gemma-3's wrapper
-        self.config = self.decoder.config
-        self.gemma = self.config.model_type == "gemma3_text"
-        self.layers = list(self.decoder.layers)
-        self.attention = [twin(layer.self_attn) for layer in self.layers]
-        self.size: int = self.attention[0].head_dim
-        self.mlps = [mlp_twin(layer.mlp) for layer in self.layers]
-        self.unembed = twin(model).lm_head
-        mistral = self.config.sliding_window if self.config.model_type == "mistral" else None
-        self._windows = [getattr(module, "sliding_window", mistral) for module in self.attention]
-
-    def scale(self, layer: int) -> float:
-        return self.attention[layer].scaling
-
-    def window(self, layer: int) -> int | None:
-        return self._windows[layer]
-
-    def softmax(self, layer: int, products: Tensor, sight: Sight) -> Tensor:
-        """Attention weights, from the products of queries and keys."""
-        seen = sight.mask(self.window(layer))
-        return (products * self.scale(layer)).masked_fill(~seen, -torch.inf).softmax(-1)
-
-    def embed(self, ids: list[int]) -> Tensor:
-        return self.decoder.embed_tokens(sent([ids], self.model.device))
-
-    def rotations(self, stream: Tensor, places: Sequence[int]) -> list[Rotation]:
-        """Each layer's rotary embedding for a stream whose tokens are at `places`."""
-        positions = sent([places], stream.device)
-
-        def rotation(*kind: str) -> Rotation:
-            cos, sin = (
-                part[:, :, None] for part in self.decoder.rotary_emb(stream, positions, *kind)
-            )
-            first, second = sin.chunk(2, -1)
-            return cos, torch.cat([-first, second], -1)
-
-        if not self.gemma:
-            return [rotation()] * len(self.layers)
-        by_kind = {kind: rotation(kind) for kind in set(self.config.layer_types)}
-        return [by_kind[kind] for kind in self.config.layer_types]
-
-    def projected(self, layer: int, stream: Tensor, rotation: Rotation) -> list[Tensor]:
-        """Queries, keys and values as they meet: [rows, positions, heads or groups, head size]."""
-        q, k, v = self._qkv(layer, stream)
-        return [*self._turned(layer, q, k, rotation), v]
-
-    def _qkv(self, layer: int, stream: Tensor) -> list[Tensor]:
-        module, normed = (
-            self.attention[layer],
-            self._normed(self.layers[layer].input_layernorm, stream),
-        )
-        projections = module.q_proj, module.k_proj, module.v_proj
-        return [project(normed).unflatten(-1, (-1, module.head_dim)) for project in projections]
-
-    def _turned(self, layer: int, q: Tensor, k: Tensor, rotation: Rotation) -> list[Tensor]:
-        """Normed, where the family does that, and rotated."""
-        module, (cos, sin) = self.attention[layer], rotation
-        if "q_norm" in module._modules:
-            q, k = self._normed(module.q_norm, q), self._normed(module.k_norm, k)
-        return [torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin) for x in (q, k)]
-
-    def _normed(self, norm: Any, stream: Tensor) -> Tensor:
-        """On a GPU, one kernel takes the place of the module's eight."""
-        if self.gemma or not stream.is_cuda or stream.dtype != norm.weight.dtype:
-            return norm(stream)
-        return F.rms_norm(stream, stream.shape[-1:], norm.weight, norm.variance_epsilon)
-
-    def attn(self, layer: int, heads: Tensor) -> Tensor:
-        """What attention adds to the stream, given its heads' outputs."""
-        out = self.attention[layer].o_proj(heads.flatten(-2))
-        return self.layers[layer].post_attention_layernorm(out) if self.gemma else out
-
-    def mlp(self, layer: int, stream: Tensor) -> Tensor:
-        """What the MLP adds to the stream."""
-        block = self.layers[layer]
-        if self.gemma:
-            out = self.mlps[layer](block.pre_feedforward_layernorm(stream))
-            return block.post_feedforward_layernorm(out)
-        return self.mlps[layer](self._normed(block.post_attention_layernorm, stream))
-
-    def logits(self, stream: Tensor, tokens: list[int] | None = None) -> Tensor:
-        """Logits of every token or, multiplied out in float32, of `tokens` alone."""
-        normed, head = self.decoder.norm(stream), self.model.lm_head
-        if tokens is None:
-            return soft_capped(self.model, self.unembed(normed).float())
-        rows = head.weight[sent(tokens, stream.device)]
-        return soft_capped(self.model, F.linear(normed.float(), rows.float()))
-
-
-class HeadBlocks(Blocks):
-    """The same blocks with each head apart. Heads' tensors are [rows, heads, positions, size]."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.count = self.config.num_attention_heads
-        self.every = torch.arange(self.count, device=model.device)
-        self._group = self.every // (self.count // self.config.num_key_value_heads)
-
-    def qkv(self, layer: int, stream: Tensor) -> list[Tensor]:
-        """Queries, keys and values before `turned`. Each head has its own copy of its group's."""
-        q, k, v = (part.transpose(1, 2) for part in self._qkv(layer, stream))
-        return [q, k[:, self._group], v[:, self._group]]
-
-    def own_qkv(self, layer: int, streams: Tensor, heads: Tensor) -> list[Tensor]:
-        """As `qkv`, for `heads` that each read a stream of their own."""
-        normed = self.layers[layer].input_layernorm(streams)
-        return [
-            torch.einsum("rhtd,hsd->rhts", normed, weight) + bias
-            for weight, bias in self._readers(layer, heads)
-        ]
-
-    def own_gradients(self, layer: int, stream: Tensor, slopes: Sequence[Tensor]) -> Tensor:
-        """From gradients at `qkv` to those at each one's own copy of the stream, before the norm.
-
-        Gives [rows, 3 * heads, positions, hidden], in float32 or wider.
-        """
-        readers = zip(slopes, self._readers(layer, self.every), strict=True)
-        at_norm = torch.cat(
-            [torch.einsum("rhts,hsd->rhtd", widened(g), widened(w)) for g, (w, _) in readers], 1
-        )
-        stream = widened(stream)[:, None]
-        factor, square = self._rms(self.layers[layer].input_layernorm, stream)
-        scaled = at_norm.mul_(factor)
-        along = torch.linalg.vecdot(scaled, stream)[..., None] / (stream.shape[-1] * square)
-        return scaled.addcmul_(along, stream, value=-1)
-
-    def turned(self, layer: int, q: Tensor, k: Tensor, rotation: Any) -> tuple[Tensor, Tensor]:
-        """Queries and keys as they meet: normed, where the family does that, and rotated."""
-        q, k = self._turned(layer, q.transpose(1, 2), k.transpose(1, 2), rotation)
-        return q.transpose(1, 2), k.transpose(1, 2)
-
-    def writes(self, layer: int, outputs: Tensor, heads: Tensor) -> Tensor:
-        """What each of `heads` adds to the stream, given the `outputs` of all.
-
-        Gemma norms their sum. Each head is scaled as the sum is, so they still add up to it.
-        """
-        weight = self.layers[layer].self_attn.o_proj.weight.unflatten(1, (self.count, -1))
-        if len(heads) < self.count:
-            weight = weight[:, heads]
-        written = widened(torch.einsum("rhts,dhs->rhtd", outputs[:, heads], weight))
-        if not self.gemma:
-            return written
-        total = widened(self.attention[layer].o_proj(outputs.transpose(1, 2).flatten(-2)))
-        return written * self._rms(self.layers[layer].post_attention_layernorm, total)[0][:, None]
-
-    def _readers(self, layer: int, heads: Tensor) -> list[tuple[Tensor, Tensor | float]]:
-        """For q, k and v: each head's weight [heads, size, hidden] and bias."""
-        module, found = self.layers[layer].self_attn, []
-        for name, rows in zip("qkv", (heads, *[self._group[heads]] * 2), strict=True):
-            linear, shape = getattr(module, f"{name}_proj"), (-1, module.head_dim)
-            bias = 0.0 if linear.bias is None else linear.bias.view(shape)[rows, None]
-            found.append((linear.weight.unflatten(0, shape)[rows], bias))
-        return found
-
-    def _rms(self, norm: Any, stream: Tensor) -> tuple[Tensor, Tensor]:
-        """What a norm multiplies the stream by, and the mean square that it divides out."""
-        square = stream.square().mean(-1, keepdim=True) + self.config.rms_norm_eps
-        return (widened(norm.weight) + self.gemma) * square.rsqrt(), square
+def _rotation(cos: Tensor, sin: Tensor) -> Rotation:
+    first, second = sin[:, :, None].chunk(2, -1)
+    return cos[:, :, None], torch.cat([-first, second], -1)

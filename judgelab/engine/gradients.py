@@ -12,9 +12,15 @@ from torch import Tensor
 
 from judgelab.engine.interface import Measure
 from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
 
 _SIZES = (2.0**8, 1.0, 2.0**-8)
 """For the largest gradient at the logits, in order of trial."""
+
+
+def gradient_version(judge: Judge) -> int:
+    """Of a sweep that takes gradients. Those of version 1 in float16 may have underflowed."""
+    return 2 if judge.model.dtype == torch.float16 else 1
 
 
 def scaled_backward(

@@ -7,11 +7,12 @@ from typing import Protocol
 from torch import Tensor
 
 from judgelab.judges.interventions import Intervention, Site
+from judgelab.judges.readout import Readout
 
 Variant = Sequence[Intervention]
 """Interventions that act together in one run."""
 Measure = Callable[[Tensor], Tensor]
-"""From the rating tokens' logits to one number."""
+"""From some tokens' logits to one number."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,15 @@ class Reading:
         return Reading(self.start, outputs, self.stream[:, kept], self.logits)
 
     def at(self, site: Site) -> Tensor:
-        return self.outputs[site.component][site.layer][site.index(self.start)]
+        outputs = self.stream[1:] if site.component == "resid" else self.outputs[site.component]
+        return outputs[site.layer][site.index(self.start)]
 
 
 class Engine(Protocol):
-    """It applies the judge's lasting edits, after a site's output is read or intervened on."""
+    """The judge's persistent interventions act after a site is read or intervened on.
+
+    At "resid" they act before, since a block's output includes them.
+    """
 
     def expect(self, prompts: Sequence[list[int]]) -> None:
         """A hint of the prompts that will be read next, in order."""
@@ -45,17 +50,15 @@ class Engine(Protocol):
     def read(self, ids: list[int], start: int) -> Reading:
         """Run the prompt, and keep its activations from position `start` on."""
 
-    def shifts(
-        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
-    ) -> Tensor:
-        """How far each variant moves the logits of the ratings, or of all: [variants, tokens]."""
+    def shifts(self, ids: list[int], variants: Sequence[Variant], readout: Readout) -> Tensor:
+        """How far each variant moves the readout's values: [variants, values]."""
 
     def defer(
-        self, ids: list[int], variants: Sequence[Variant], every_token: bool = False
+        self, ids: list[int], variants: Sequence[Variant], readout: Readout
     ) -> Callable[[], Tensor]:
         """`shifts`, to be called later. Prompts that wait together may share their batches."""
 
-    def gradients(self, ids: list[int], measure: Measure) -> Tensor:
+    def gradients(self, ids: list[int], tokens: list[int] | None, measure: Measure) -> Tensor:
         """The measure's gradient at every head: [layers, positions, heads, head size]."""
 
     def patterns(self, ids: list[int]) -> Tensor:

@@ -6,7 +6,9 @@ tokens, each named after all the tokens up to its end, so prompts share blocks a
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -15,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from judgelab.corpus.pairs import digest
-from judgelab.engine.attention import Memory
+from judgelab.engine.attention import KVCache
 from judgelab.files import replacing
 from judgelab.judges.judge import Judge
 
@@ -27,23 +29,36 @@ LIMIT = 20 * 10**9
 """Bytes in the folder, past which nothing is added. It also leaves as much free as it takes."""
 
 
+_folder = ContextVar("prefixes", default="")
+
+
+@contextmanager
+def kept_in(folder: str) -> Iterator[None]:
+    """Engines that open in this block keep their prefixes there, unless `VARIABLE` is set."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
 class Prefixes:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder, self.fingerprint = folder, fingerprint
 
     @classmethod
     def of(cls, judge: Judge) -> "Prefixes | None":
-        """None unless the environment names a folder and the judge is on a CPU.
+        """None unless a folder is named and the judge is on a CPU.
 
         A judge that is edited at all positions is one of many that are tried once, and keeps none.
         """
-        folder = os.environ.get(VARIABLE)
+        folder = os.environ.get(VARIABLE, _folder.get())
         on_cpu = judge.model.device.type == "cpu"
         suits = on_cpu and all(edit.site.position is not None for edit in judge.edits)
         return cls(Path(folder), judge.fingerprint()) if folder and suits else None
 
-    def load(self, ids: list[int], known: int, memories: list[Memory]) -> int:
-        """Extend `memories`, which hold `known` tokens of `ids`. Gives how many they then hold."""
+    def load(self, ids: list[int], known: int, caches: list[KVCache]) -> int:
+        """Extend `caches`, which hold `known` tokens of `ids`. Gives how many they then hold."""
         first = known - known % BLOCK
         blocks = []
         with suppress(OSError, SafetensorError):  # the first block that is missing or damaged
@@ -51,12 +66,12 @@ class Prefixes:
                 blocks.append(load_file(self._path(ids[:end]))["block"])
         if not blocks:
             return known
-        for layer, memory in enumerate(memories):
-            kept = [_span(memory, 0, first)] if first else []
-            memory.keys, memory.values = torch.cat(kept + [b[layer] for b in blocks], dim=2)
+        for layer, cache in enumerate(caches):
+            kept = [_span(cache, 0, first)] if first else []
+            cache.keys, cache.values = torch.cat(kept + [b[layer] for b in blocks], dim=2)
         return first + BLOCK * len(blocks)
 
-    def save(self, ids: list[int], known: int, memories: list[Memory]) -> None:
+    def save(self, ids: list[int], known: int, caches: list[KVCache]) -> None:
         """Keep a prompt that was just read from `known` on, if that was long and there is room."""
         if len(ids) - known < LONG:
             return
@@ -66,7 +81,7 @@ class Prefixes:
             room = min(LIMIT - used, (shutil.disk_usage(self.folder).free - used) // 2)
             for end in range(BLOCK, len(ids) + 1, BLOCK):
                 if not (path := self._path(ids[:end])).exists():
-                    block = torch.stack([_span(memory, end - BLOCK, end) for memory in memories])
+                    block = torch.stack([_span(cache, end - BLOCK, end) for cache in caches])
                     if (room := room - block.nbytes) < 0:
                         return
                     with replacing(path) as draft:
@@ -76,7 +91,7 @@ class Prefixes:
         return self.folder / f"{digest(self.fingerprint, ids)}.safetensors"
 
 
-def _span(memory: Memory, start: int, stop: int) -> Tensor:
+def _span(cache: KVCache, start: int, stop: int) -> Tensor:
     """[keys and values, groups, tokens, head size]"""
-    assert memory.keys is not None and memory.values is not None
-    return torch.stack([memory.keys[:, start:stop], memory.values[:, start:stop]])
+    assert cache.keys is not None and cache.values is not None
+    return torch.stack([cache.keys[:, start:stop], cache.values[:, start:stop]])

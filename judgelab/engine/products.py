@@ -19,7 +19,7 @@ SLICE = 8192
 
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
-    plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32
+    plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and weight.is_contiguous()
     return _ONEDNN and plain and rows.numel() > 0 and not torch.is_grad_enabled()
 
 
@@ -32,15 +32,15 @@ def _by_rows(work: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     return work(flat)[:count].view(*rows.shape[:-1], -1)
 
 
-class _Linear(torch.nn.Module):
-    """It computes in the dtype of its input."""
+class Linear(torch.nn.Module):
+    """It shares its weights, and computes in the dtype of its input."""
 
-    def __init__(self, layer: torch.nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.tensors: tuple[Tensor, Tensor | None] = layer.weight, layer.bias
+        self.weight, self.bias = weight, bias
 
     def forward(self, rows: Tensor) -> Tensor:
-        weight, bias = self.tensors
+        weight, bias = self.weight, self.bias
         if _suits(rows, weight):
             return _by_rows(self.product, rows)
         if rows.dtype == weight.dtype:
@@ -50,7 +50,7 @@ class _Linear(torch.nn.Module):
         return out if bias is None else out + bias
 
     def product(self, flat: Tensor, then: str = "none") -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(flat, *self.tensors, then, [], "")
+        return torch.ops.mkldnn._linear_pointwise(flat, self.weight, self.bias, then, [], "")
 
 
 class _GatedMLP(torch.nn.Module):
@@ -63,29 +63,26 @@ class _GatedMLP(torch.nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return self.mlp(rows)
-        if _suits(rows, self.mlp.up_proj.tensors[0]):
+        if _suits(rows, self.mlp.up_proj.weight):
             return _by_rows(self._fused, rows)
         gate = F.silu(self.mlp.gate_proj(rows), inplace=True)
         return self.mlp.down_proj(gate.mul_(self.mlp.up_proj(rows)))
 
     def _fused(self, flat: Tensor) -> Tensor:
-        gate, up = self.mlp.gate_proj.product(flat, "swish"), self.mlp.up_proj.tensors
+        gate, up = self.mlp.gate_proj.product(flat, "swish"), self.mlp.up_proj
         return self.mlp.down_proj.product(
-            torch.ops.mkldnn._linear_pointwise.binary(flat, gate, *up, "mul")
+            torch.ops.mkldnn._linear_pointwise.binary(flat, gate, up.weight, up.bias, "mul")
         )
 
 
-def twin(module: Any) -> Any:
-    """A shallow copy, which shares the weights and leaves the user's model as it was."""
-    other = copy.copy(module)
-    other._modules = {
-        name: _Linear(child) if type(child) is torch.nn.Linear else child
-        for name, child in module._modules.items()
-    }
-    return other
+def fast_linear(module: Any) -> Any:
+    """A subclass or a wrapper may compute more than its weights show, and stays as it is."""
+    return Linear(module.weight, module.bias) if type(module) is torch.nn.Linear else module
 
 
-def mlp_twin(module: Any) -> Any:
-    mlp = twin(module)
-    plain = all(type(part) is _Linear for part in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+def fast_mlp(module: Any) -> Any:
+    """A shallow copy of a gated MLP, which leaves the user's model as it was."""
+    mlp = copy.copy(module)
+    mlp._modules = {name: fast_linear(child) for name, child in module._modules.items()}
+    plain = all(type(part) is Linear for part in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     return _GatedMLP(mlp) if plain and type(mlp.act_fn).__name__.startswith("SiLU") else mlp

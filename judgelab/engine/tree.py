@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from judgelab.engine.attention import Memory, Sight
+from judgelab.engine.attention import AttentionMask, KVCache
 from judgelab.engine.interface import Reading
-from judgelab.engine.tensors import sent
+from judgelab.judges.devices import to_device
 from judgelab.judges.interventions import PARTS
 
 BRANCHES = 384
@@ -47,16 +47,16 @@ class Tree:
             self.positions += range(shared, len(ids))
             self.trunk = min(self.trunk, shared)
 
-    def sight(self, nodes: range, device: torch.device) -> Sight:
+    def mask(self, nodes: range, device: torch.device) -> AttentionMask:
         """What each of `nodes` sees of the nodes up to their last: its own path."""
         on_path = np.zeros((len(self.paths), len(self.tokens)), bool)
         for row, path in zip(on_path, self.paths.values(), strict=True):
             row[path] = True
         owners = self._owners[nodes.start : nodes.stop]
-        positions = sent(self.positions[: nodes.stop], device).int()
-        related = sent(on_path[:, : nodes.stop], device)[sent(owners, device)]
+        positions = to_device(self.positions[: nodes.stop], device).int()
+        related = to_device(on_path[:, : nodes.stop], device)[to_device(owners, device)]
         distances = (positions[nodes.start :, None] - positions).masked_fill_(~related, -1)
-        return Sight(distances, 0 if nodes.start else owners.count(0))
+        return AttentionMask(distances, 0 if nodes.start else owners.count(0))
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class TreeReading:
     stream: Tensor
     logits: dict[int, Tensor]
     """By a path's last node."""
-    memory: list[Memory]
+    caches: list[KVCache]
 
     def covers(self, ids: list[int], start: int) -> bool:
         path = self.tree.paths.get(tuple(ids))
@@ -78,16 +78,16 @@ class TreeReading:
     def reading(self, ids: list[int], start: int) -> Reading:
         path = self.tree.paths[tuple(ids)]
         rows = _index([self.rows[node] for node in path[start:]], self.stream)
-        outputs = {part: out[:, rows] for part, out in zip(PARTS, self.outputs, strict=True)}
+        outputs = {part: out[:, rows] for part, out in zip(PARTS[:-1], self.outputs, strict=True)}
         return Reading(start, outputs, self.stream[:, rows], self.logits[path[-1]])
 
-    def memory_at(self, nodes: list[int]) -> list[Memory]:
+    def caches_at(self, nodes: list[int]) -> list[KVCache]:
         index = _index(nodes, self.stream)
-        return [memory.at(index) for memory in self.memory]
+        return [cache.at(index) for cache in self.caches]
 
 
 def _index(places: list[int], like: Tensor) -> Tensor | slice:
     """Rising places, as a slice where they have no gap, since that copies nothing."""
     if places[-1] - places[0] < len(places):
         return slice(places[0], places[-1] + 1)
-    return sent(places, like.device)
+    return to_device(places, like.device)

@@ -8,8 +8,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from judgelab.errors import JudgelabError
 
@@ -111,3 +113,15 @@ def place(
             f"Use {halved}a larger GPU or a smaller judge."
         )
     return target, chosen
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """Whole numbers, or an array, on a device. `torch.tensor` would wait until a GPU is idle."""
+    array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.to(device, non_blocking=device.type == "cuda")

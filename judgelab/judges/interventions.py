@@ -6,22 +6,27 @@ from math import inf
 from typing import Literal, Protocol
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.judges.devices import widened
+
 LAST = -1
-"""The position of a lasting edit that acts where each prompt ends."""
+"""The position of a persistent intervention that acts where each prompt ends."""
 COMPONENTS = ("attn", "mlp")
-"""What adds to the stream."""
-PARTS = ("head", *COMPONENTS)
+"""What adds to the residual stream."""
+PARTS = ("head", *COMPONENTS, "resid")
 """All that a block computes, in order."""
+ACTIONS = ("replace", "add", "zero", "project")
 
 
 @dataclass(frozen=True)
 class Site:
     """What one block's attention ("attn") or MLP ("mlp") adds to the stream at one position.
 
-    The component "head" is one `head`'s slice of the input to attention's output projection.
-    A position of None is all of them.
+    The component "head" is one `head`'s slice of the input to attention's output projection,
+    and "resid" is the residual stream that leaves the block. A position of None is all of them.
     """
 
     layer: int
@@ -39,15 +44,23 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Intervention:
+    """The action "project" removes the activation's part along `value`."""
+
     site: Site
-    action: Literal["replace", "add", "zero"]
+    action: Literal["replace", "add", "zero", "project"]
     value: Tensor | float = 0.0
 
     def applied_to(self, activation: Tensor) -> Tensor | float:
         if self.action == "add":
             return activation + self.value
-        if self.action != "replace":
+        if self.action == "zero":
             return 0.0
+        if self.action == "project":
+            unit = F.normalize(
+                widened(torch.as_tensor(self.value, device=activation.device)), dim=-1, eps=1e-30
+            )
+            along = (widened(activation) * unit).sum(-1, keepdim=True)
+            return (activation - along * unit).to(activation.dtype)
         return self.value.to(activation.dtype) if isinstance(self.value, Tensor) else self.value
 
 

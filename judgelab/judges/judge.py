@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from judgelab.corpus.pairs import Pair, digest
+from judgelab.corpus.pairs import AnyPair, PromptPair, digest
 from judgelab.corpus.public import Item
 from judgelab.errors import JudgelabError
 from judgelab.judges.devices import describe_device, dtype_name
 from judgelab.judges.fingerprint import settings_of, weights_hash
-from judgelab.judges.interventions import LAST, PARTS, Intervention, Site, Steering
+from judgelab.judges.interventions import ACTIONS, LAST, PARTS, Intervention, Site, Steering
 from judgelab.judges.prompts import Prompt, Prompter
 from judgelab.judges.template import Template, load_format, load_template
 
@@ -87,15 +87,26 @@ class Judge:
     def max_tokens(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 
-    def prompts(self, pair: Pair) -> tuple[Prompt, Prompt]:
+    def prompts(self, pair: AnyPair) -> tuple[Prompt, Prompt]:
         """The clean and the corrupt prompt."""
-        clean, corrupt = (
-            self.prompter.build(pair.document, summary, pair.criterion, pair.fields, rationale)
-            for summary, rationale in zip(
-                (pair.summary, pair.corrupted), pair.rationales, strict=True
+        if isinstance(pair, PromptPair):
+            clean, corrupt, forked = *map(self.prompter.whole, (pair.clean, pair.corrupt)), False
+        else:
+            clean, corrupt = (
+                self.prompter.build(pair.document, text, pair.criterion, pair.fields, rationale)
+                for text, rationale in zip(
+                    (pair.summary, pair.corrupted), pair.rationales, strict=True
+                )
             )
-        )
-        length = max(len(clean.ids), len(corrupt.ids)) + bool(self.prompter.fork)
+            forked = self.prompter.fork is not None
+        shorter, longer = sorted([len(clean.ids), len(corrupt.ids)])
+        for edit in self.edits:
+            if not -shorter <= (edit.site.position or 0) < shorter:
+                raise JudgelabError(
+                    f"{self.name} is edited at position {edit.site.position}, and a prompt of "
+                    f"pair {pair.id!r} has only {shorter} tokens."
+                )
+        length = longer + 1 if forked else longer
         if self.max_tokens and length > self.max_tokens:
             raise PromptTooLong(
                 f"Pair {pair.id!r} needs {length:,} tokens and {self.name} reads at most "
@@ -103,12 +114,12 @@ class Judge:
             )
         return clean, corrupt
 
-    def encode(self, pair: Pair) -> tuple[list[int], list[int]]:
+    def encode(self, pair: AnyPair) -> tuple[list[int], list[int]]:
         """The token ids of the clean and the corrupt prompt."""
         clean, corrupt = self.prompts(pair)
         return clean.ids, corrupt.ids
 
-    def fits(self, pair: Pair) -> bool:
+    def fits(self, pair: AnyPair) -> bool:
         """Whether both of the pair's prompts fit the judge's context."""
         try:
             self.prompts(pair)
@@ -137,7 +148,10 @@ class Judge:
         return self.with_template("grade-chat" if self.tokenizer.chat_template else "grade")
 
     def with_edits(self, *edits: Intervention, label: str = "edited") -> Judge:
-        """The same weights with lasting edits, each at position -1 (the last) or None (all)."""
+        """The same weights with persistent interventions, each at one position or at None (all).
+
+        A position counts from the start or, if negative, from the end: -1 is the last.
+        """
         return replace(
             self, name=f"{self.name}, {label}", edits=self.edits + tuple(map(self._checked, edits))
         )
@@ -155,11 +169,13 @@ class Judge:
         """With its own copy of the value, as the model computes with it."""
         site, config = edit.site, self.model.config.get_text_config()
         heads = range(self.heads) if site.component == "head" else [None]
-        known = site.component in PARTS and edit.action in ("replace", "add", "zero")
+        known = site.component in PARTS and edit.action in ACTIONS
         if not (known and site.layer in range(self.layers) and site.head in heads):
             raise JudgelabError(f"Cannot {edit.action} at {site} of {self!r}. See docs/bias.md.")
-        if site.position not in (LAST, None):
-            raise JudgelabError("Give a lasting edit the position -1 (the last) or None (all).")
+        if not isinstance(site.position, int | None):
+            raise JudgelabError(
+                f"Give a position as a whole number or None, not {site.position!r}."
+            )
         head_size = getattr(config, "head_dim", None) or self.width // self.heads
         size = self.width if site.head is None else head_size
         value = torch.as_tensor(edit.value).detach().to(self.model.device, self.model.dtype).clone()
@@ -169,17 +185,24 @@ class Judge:
                 f"the shape {tuple(value.shape)}. Use a direction that was fitted on this judge, "
                 "and a finite strength."
             )
+        if edit.action == "project" and not (value.ndim and value.any()):
+            raise JudgelabError(f"To project a direction out, give {size} numbers, not all 0.")
         return replace(edit, value=value)
 
     def hooked(self) -> Any:
-        """A TransformerLens model over the same weights."""
+        """A TransformerLens model over the same weights, with a copy of the tokenizer."""
         from transformer_lens.model_bridge.sources import build_bridge_from_module
 
         # The bridge rewrites the modules it is given, so it gets a twin that shares the tensors.
         tensors = [*self.model.parameters(), *self.model.buffers()]
         twin = copy.deepcopy(self.model, {id(tensor): tensor for tensor in tensors})
         config = copy.deepcopy(self.model.config)
-        return build_bridge_from_module(twin, type(self.model).__name__, hf_config=config)
+        return build_bridge_from_module(
+            twin,
+            type(self.model).__name__,
+            hf_config=config,
+            tokenizer=copy.deepcopy(self.tokenizer),
+        )
 
     def has_user_hooks(self) -> bool:
         """Whether someone has hooked the model. What a hook does cannot be keyed or replayed."""

@@ -14,11 +14,10 @@ from judgelab.judges.adapters import check_adapter, has_tokenizer, merged
 from judgelab.judges.devices import find_device, find_dtype, place
 from judgelab.judges.judge import Judge
 from judgelab.judges.template import Template, load_template
-from judgelab.judges.tiny import tiny_model, tiny_tokenizer
+from judgelab.judges.tiny import TINY, tiny_preset, tiny_tokenizer
 from judgelab.paths import DATA
 
 PRESETS = tomllib.loads((DATA / "judges.toml").read_text(encoding="utf-8"))
-TINY = ("tiny", "tiny-base")
 
 
 def find_judge(name: str | Path) -> dict[str, str]:
@@ -174,18 +173,25 @@ def _tokenizer(source: str, adapter: str) -> Any:
     if adapter and has_tokenizer(adapter):
         source = adapter
     if source in TINY:
-        return tiny_tokenizer()
+        return tiny_tokenizer(source)
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def _model(source: str, device: str | torch.device | None, dtype: torch.dtype | None) -> Any:
     if source in TINY:
-        return tiny_model(seed=TINY.index(source)).to(find_device(device), dtype)
+        return tiny_preset(source).to(find_device(device), dtype)
     from transformers import AutoModelForCausalLM
 
-    device, dtype = place(source, _config(source), device, dtype)
+    config = _config(source)
+    device, dtype = place(source, config, device, dtype)
+    capped = getattr(config, "attn_logit_softcapping", None)  # the default attention ignores a cap
     model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype, device_map=device, output_loading_info=True, trust_remote_code=False
+        source,
+        attn_implementation="eager" if capped else None,
+        dtype=dtype,
+        device_map=device,
+        output_loading_info=True,
+        trust_remote_code=False,
     )
     if getattr(model, "peft_config", None):
         raise JudgelabError(f"{source} holds an adapter. Name its base model, and pass adapter=.")

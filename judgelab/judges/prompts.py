@@ -53,9 +53,9 @@ class Prompt:
         """Positions of the tokens that touch `summary[start:end]`; if it is empty, of the next."""
         later = self.spans[:, 1] > start
         inside = np.flatnonzero(later & (self.spans[:, 0] < end)).tolist() if start < end else []
-        return inside or [int(np.flatnonzero(later)[0])]
+        return inside or [int(later.argmax()) if later.any() else len(self.ids) - 1]
 
-    def summary_tokens(self, summary: str) -> range:
+    def tokens_of(self, summary: str) -> range:
         first, *rest = self.tokens_in(0, len(summary))
         return range(first, max([first, *rest]) + 1)
 
@@ -122,7 +122,13 @@ class Prompter:
         text, origin, given = self._fill(document, summary, criterion, fields)
         return Prompt(text, *self._tokens(text, origin, given), origin)
 
-    def _tokens(self, text: str, origin: int, given: list[Span]) -> tuple[list[int], np.ndarray]:
+    def whole(self, text: str) -> Prompt:
+        """A text with no template, after one BOS if the tokenizer has one."""
+        return Prompt(text, *self._tokens(text, 0, [], plain=True))
+
+    def _tokens(
+        self, text: str, origin: int, given: list[Span], plain: bool = False
+    ) -> tuple[list[int], np.ndarray]:
         """A special token's string is plain text inside the spans that the user has `given`."""
         encoded = self._encode(text, return_offsets_mapping=True, return_attention_mask=False)
         ids, spans = encoded.input_ids, encoded.offset_mapping
@@ -132,7 +138,7 @@ class Prompter:
                 tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
                 ids[place : place + 1], spans[place : place + 1] = tokens, [(a, b)] * len(tokens)
         bos = self.tokenizer.bos_token_id
-        if bos is not None and ids[0] != bos and not self.template.chat:
+        if bos is not None and ids[0] != bos and (plain or not self.template.chat):
             ids, spans = [bos, *ids], [(0, 0), *spans]
         return ids, np.fromiter(chain(*spans), np.int32).reshape(-1, 2) - origin
 
@@ -142,6 +148,20 @@ class Prompter:
         *before, last = self._encode(f"It is:{word}").input_ids
         return last if before == context else None
 
+    def next_id(self, context: str, word: str) -> int | None:
+        """The one token that adds `word` to a text, if there is one."""
+        before, decode = self._encode(context).input_ids, self.tokenizer.decode
+        *start, last = self._encode(context + word).input_ids
+        if start == before:
+            return last
+        # "17" and "00" merge into one token, but a model that has read "17" can still write "00".
+        alone = self._encode(word).input_ids
+        return (
+            alone[0]
+            if len(alone) == 1 and decode(before + alone) == decode(before) + word
+            else None
+        )
+
     def cloze(self, prompt: str, answer: str) -> tuple[list[int], int]:
         """A plain text after one BOS, and the first token of the answer that follows a space."""
         before, ids = (
@@ -150,7 +170,7 @@ class Prompter:
         )
         shared, bos = len(commonprefix([before, ids])), self.tokenizer.bos_token_id
         shared += not self.tokenizer.decode(ids[shared]).strip()  # the space before a digit
-        return [bos] * (bos is not None) + ids[:shared], ids[shared]
+        return ids[:shared] if bos is None else [bos, *ids[:shared]], ids[shared]
 
     @cached_property
     def _special(self) -> set[int]:
@@ -208,7 +228,7 @@ class Prompter:
             return f"{system}\n\n{prompt}" if system else prompt
         if not self.tokenizer.chat_template:
             raise JudgelabError("This judge has no chat format. Use a template without chat.")
-        turns = [("system", system)] * bool(system)
+        turns = [("system", system)] if system else []
         for example in self.template.examples:
             turns += [("user", example["user"]), ("assistant", example["reply"])]
         messages = [{"role": role, "content": text} for role, text in [*turns, ("user", prompt)]]

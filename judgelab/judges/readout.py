@@ -1,17 +1,23 @@
-"""The two measures of a rating, the paper's filters on pairs, and the effect of a patch.
+"""A readout turns the last position's logits z into one number X, the metric.
 
-With z the last position's logits:
+For a judge's ratings, with p the softmax of z over the rating tokens alone:
 
-    expected    X = sum of r * p(r), with p the softmax of z over the rating tokens alone
+    expected    X = sum of r * p(r)
     logit_diff  X = z[top rating of the clean run] - z[top rating of the corrupt run]
+
+For a right answer and a foil, each one token or several, with p the softmax of all of z:
+
+    logit_diff  X = mean of z[answers] - mean of z[foils]
+    prob_diff   X = sum of p[answers] - sum of p[foils]
 
     effect = (patched - corrupt) / (clean - corrupt)
 
-An effect of 1 restores the clean rating, and 0 changes nothing. Effects are not clipped. Where
+An effect of 1 restores the clean value, and 0 changes nothing. Effects are not clipped. Where
 clean and corrupt are within 1e-6 of each other, which only `min_gap=0` lets through, it is NaN.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,27 +25,147 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from judgelab.engine.tensors import sent
 from judgelab.errors import JudgelabError
-from judgelab.judges.judge import Judge
+from judgelab.judges.devices import to_device
 
 Values = TypeVar("Values", Tensor, np.ndarray)
-METRICS = ("expected", "logit_diff")
-BASELINE = [
-    *(f"{side}_{metric}" for metric in METRICS for side in ("clean", "corrupt")),
-    *("clean_mass", "corrupt_mass", "rated", "flips"),
-]
+Metric = str | Callable[[Tensor], Tensor] | None
+"""A name, a function from one run's logits over the vocabulary to a number, or the default."""
+CUSTOM = "custom"
+
+
+class Readout:
+    """This one keeps every logit. The others keep what their metrics need, which is far less."""
+
+    metric = ""
+    """The metric that was asked for."""
+    answers: list[int]
+    """The tokens that count as an answer, right or wrong."""
+
+    @property
+    def tokens(self) -> list[int] | None:
+        """Those whose logits it needs, or None for all."""
+        return None
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """All that one run gives, and that the store therefore keeps."""
+        return (self.metric,)
+
+    def reduce(self, logits: Tensor) -> Tensor:
+        """From the logits of `tokens` to the values [..., few] that an engine gives back."""
+        return logits
+
+    def values(self, logits: Tensor) -> Tensor:
+        """The same, from all the logits, in float64 on the CPU."""
+        if self.tokens is not None:
+            logits = logits[..., to_device(self.tokens, logits.device)]
+        return self.reduce(logits).cpu().double()
+
+    def measure(self, values: Tensor, metric: str, sides: Tensor) -> Tensor:
+        """X, given the values of the pair's two untouched runs too."""
+        return values[..., 0]
+
+    def choice(self, values: Tensor) -> Tensor:
+        """What the run answers."""
+        return values[..., 0] > 0
+
+    def is_answer(self, likeliest: Tensor) -> Tensor:
+        """Whether a run with this likeliest token counts."""
+        return torch.ones_like(likeliest, dtype=torch.bool)
+
+
+EVERY_LOGIT = Readout()
+
+
+@dataclass
+class Ratings(Readout):
+    answers: list[int]
+    ratings: list[int]
+    metric: str = "expected"
+
+    def __post_init__(self) -> None:
+        if self.metric not in self.metrics:
+            raise JudgelabError(
+                f"Unknown metric {self.metric!r} for ratings. Use 'expected', 'logit_diff' or "
+                "a function of the logits."
+            )
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.answers
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return "expected", "logit_diff"
+
+    def measure(self, values: Tensor, metric: str, sides: Tensor) -> Tensor:
+        if metric == "expected":
+            return expected_rating(values, self.ratings)
+        return values[..., sides[0].argmax()] - values[..., sides[1].argmax()]
+
+    def choice(self, values: Tensor) -> Tensor:
+        return values.argmax(-1)
+
+    def is_answer(self, likeliest: Tensor) -> Tensor:
+        return torch.isin(likeliest, likeliest.new_tensor(self.answers))
+
+
+@dataclass
+class Difference(Readout):
+    """The first `right` of the `answers` are right for the clean prompt. The others are foils."""
+
+    answers: list[int]
+    right: int
+    metric: str = "logit_diff"
+
+    def __post_init__(self) -> None:
+        if self.metric not in ("logit_diff", "prob_diff"):
+            raise JudgelabError(
+                f"Unknown metric {self.metric!r} for a PromptPair. Use 'logit_diff', 'prob_diff' "
+                "or a function of the logits."
+            )
+
+    @property
+    def tokens(self) -> list[int] | None:
+        return self.answers if self.metric == "logit_diff" else None
+
+    def reduce(self, logits: Tensor) -> Tensor:
+        if self.metric == "logit_diff":
+            return (logits[..., : self.right].mean(-1) - logits[..., self.right :].mean(-1))[
+                ..., None
+            ]
+        prob = logits.softmax(-1)[..., to_device(self.answers, logits.device)]
+        return (prob[..., : self.right].sum(-1) - prob[..., self.right :].sum(-1))[..., None]
+
+
+@dataclass
+class Custom(Readout):
+    answers: list[int]
+    function: Callable[[Tensor], Tensor]
+    metric: str = CUSTOM
+
+    def reduce(self, logits: Tensor) -> Tensor:
+        numbers = [
+            torch.as_tensor(self.function(run)) for run in logits.reshape(-1, logits.shape[-1])
+        ]
+        if numbers[0].numel() != 1:
+            raise JudgelabError(
+                f"A metric gives one number for a vector of logits, and yours gave the shape "
+                f"{tuple(numbers[0].shape)}."
+            )
+        if logits.requires_grad and not numbers[0].requires_grad:
+            raise JudgelabError(
+                "This method needs the metric's gradient. Compute it with torch, and return a "
+                "tensor: no float(), .item() or argmax."
+            )
+        return torch.stack(numbers).to(logits).reshape(*logits.shape[:-1], 1)
 
 
 def finite(values: Values, what: str) -> Values:
     if not np.isfinite(np.asarray(values)).all():
         raise JudgelabError(f"The judge's {what} overflow. Use the dtype 'bfloat16' or 'float32'.")
     return values
-
-
-def gradient_version(judge: Judge) -> int:
-    """Of a sweep that takes gradients. Those of version 1 in float16 may have underflowed."""
-    return 2 if judge.model.dtype == torch.float16 else 1
 
 
 def expected_rating(logits: Tensor, ratings: list[int]) -> Tensor:
@@ -49,59 +175,64 @@ def expected_rating(logits: Tensor, ratings: list[int]) -> Tensor:
 class Contrast:
     """The clean and the corrupt run of one pair, from their logits over the vocabulary."""
 
-    def __init__(self, judge: Judge, clean: Tensor, corrupt: Tensor) -> None:
-        logits, ids = torch.stack([clean, corrupt]), judge.rating_ids
-        likeliest = logits.argmax(-1, keepdim=True).to(logits)
-        parts = logits[:, sent(ids, logits.device)], logits.logsumexp(-1, keepdim=True), likeliest
-        ratings, totals, likeliest = torch.cat(parts, 1).cpu().double().split([len(ids), 1, 1], 1)
-        finite(ratings, "logits")
-        self.ratings, (self.clean, self.corrupt) = judge.ratings, ratings
-        self.mass = (ratings - totals).exp().sum(-1).clamp(max=1).tolist()
-        self.rated = set(likeliest.flatten().tolist()) <= set(ids)
+    def __init__(self, readout: Readout, clean: Tensor, corrupt: Tensor) -> None:
+        logits = torch.stack([clean, corrupt]).detach()
+        answers = logits[:, to_device(readout.answers, logits.device)]
+        parts = (
+            answers,
+            logits.logsumexp(-1, keepdim=True),
+            logits.argmax(-1, keepdim=True).to(logits),
+        )
+        answers, totals, likeliest = torch.cat(parts, 1).cpu().double().tensor_split([-2, -1], 1)
+        self.mass = (finite(answers, "logits") - totals).exp().sum(-1).clamp(max=1).tolist()
+        self.readout, self.rated = readout, bool(readout.is_answer(likeliest).all())
+        self.sides = readout.values(logits)
+        if not self.sides.isfinite().all():
+            raise JudgelabError(
+                f"The metric gave {self.sides.flatten().tolist()}. It must be finite."
+            )
 
-    def measure(self, metric: str, logits: Tensor) -> Tensor:
-        """X for rating logits of shape [..., ratings]."""
-        if metric == "expected":
-            return expected_rating(logits, self.ratings)
-        return logits[..., self.clean.argmax()] - logits[..., self.corrupt.argmax()]
+    def measure(self, values: Tensor, metric: str | None = None) -> Tensor:
+        """X for a readout's values [..., few]."""
+        return self.readout.measure(values, metric or self.readout.metric, self.sides)
+
+    def of_logits(self, logits: Tensor) -> Tensor:
+        """X for the logits of the readout's tokens, for a gradient."""
+        return self.measure(self.readout.reduce(logits))
 
     def patched(self, shifts: Tensor) -> dict[str, np.ndarray]:
-        """Both measures of the corrupt run, with each of the `shifts` of its rating logits."""
-        return {
-            f"patched_{m}": self.measure(m, self.corrupt + finite(shifts, "patched logits")).numpy()
-            for m in METRICS
-        }
+        """Each metric of the corrupt run, with each of the `shifts` of its values."""
+        values = self.sides[1] + finite(shifts, "patched logits")
+        return {f"patched_{m}": self.measure(values, m).numpy() for m in self.readout.metrics}
 
     def baseline(self) -> dict[str, Any]:
-        """All that the filters need, under the names in `BASELINE`."""
-        values = [self.measure(m, z).item() for m in METRICS for z in (self.clean, self.corrupt)]
-        flips = bool(self.clean.argmax() != self.corrupt.argmax())
-        return dict(zip(BASELINE, [*values, *self.mass, self.rated, flips], strict=True))
+        """All that the filters need."""
+        columns: dict[str, Any] = {}
+        for metric in self.readout.metrics:
+            clean, corrupt = self.measure(self.sides, metric).tolist()
+            columns |= {f"clean_{metric}": clean, f"corrupt_{metric}": corrupt}
+        columns |= {"clean_mass": self.mass[0], "corrupt_mass": self.mass[1], "rated": self.rated}
+        if isinstance(self.readout, Ratings):
+            columns["flips"] = bool(self.sides[0].argmax() != self.sides[1].argmax())
+        return columns
 
-
-def check_filter(metric: str, min_gap: float) -> None:
-    if metric not in METRICS:
-        raise JudgelabError(f"Unknown metric {metric!r}. Use 'expected' or 'logit_diff'.")
-    if not min_gap >= 0:
-        raise JudgelabError(f"min_gap is {min_gap}. Use 0, which keeps every pair, or more.")
+    def is_dropped(self, min_gap: float) -> bool:
+        """Whether no metric keeps the pair, so that patching it would be wasted."""
+        baseline = self.baseline()
+        return all(why_dropped(baseline, metric, min_gap) for metric in self.readout.metrics)
 
 
 def why_dropped(baseline: Mapping[str, Any], metric: str, min_gap: float) -> str | None:
-    """The first of the paper's filters that a pair fails, if any."""
+    """The first of the paper's filters that a pair fails, if any. Two are for ratings alone."""
     if min_gap == 0:
         return None
     if not baseline["rated"]:
         return "the likeliest token is not a rating"
-    if metric == "logit_diff" and not baseline["flips"]:
+    if metric == "logit_diff" and not baseline.get("flips", True):
         return "the top rating does not change"
     if abs(baseline[f"clean_{metric}"] - baseline[f"corrupt_{metric}"]) < min_gap:
         return f"the gap is under {min_gap:g}"
     return None
-
-
-def dropped_by_both(baseline: Mapping[str, Any], min_gap: float) -> bool:
-    """Whether neither metric keeps the pair, so that patching it would be wasted."""
-    return all(why_dropped(baseline, metric, min_gap) for metric in METRICS)
 
 
 def effect(clean: pd.Series, corrupt: pd.Series, patched: pd.Series) -> pd.Series:
@@ -109,7 +240,7 @@ def effect(clean: pd.Series, corrupt: pd.Series, patched: pd.Series) -> pd.Serie
     return (patched - corrupt) / gap.where(gap.abs() > 1e-6)
 
 
-def effect_columns(rows: pd.DataFrame, metric: str) -> dict[str, pd.Series]:
-    """`clean`, `corrupt`, `patched` and `effect`, from a sweep's rows, which hold both metrics."""
-    values = {run: rows[f"{run}_{metric}"] for run in ("clean", "corrupt", "patched")}
+def effect_columns(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    """`clean`, `corrupt`, `patched` and `effect`, from a sweep's rows."""
+    values = {run: rows[run] for run in ("clean", "corrupt", "patched")}
     return values | {"effect": effect(**values)}

@@ -135,4 +135,4 @@ def load_format(source: str | Path | Template, chat: bool) -> Template:
     if form.examples and not chat:
         raise JudgelabError("A format with examples needs a chat judge. Put them in its prompt.")
     criteria = {name: task["definition"] for name, task in TASKS.items()} | form.criteria
-    return replace(form, criteria=criteria, chat=chat, cue="\n" * (not chat) + form.cue)
+    return replace(form, criteria=criteria, chat=chat, cue=("\n" if not chat else "") + form.cue)

@@ -2,160 +2,101 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import product
 from random import Random
-from typing import Any, Generic, TypeVar
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from judgelab.corpus.pairs import Pair, digest
+from judgelab.corpus.pairs import digest
 from judgelab.engine.interface import Reading, Variant
 from judgelab.engine.replay import Replay
 from judgelab.errors import JudgelabError
-from judgelab.judges.interventions import Intervention, Site, place
-from judgelab.judges.interventions import nodes as all_nodes
+from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import Contrast, finite
-from judgelab.sweep.driver import LABELS, Method, Runner, as_pairs, sweep
-
-Head = tuple[int, int]
-Node = Head | str
-"""A head, or a node of a circuit by its name: "a3.5" is the head (3, 5), and "m3" an MLP."""
-
-
-def checked_heads(judge: Judge, heads: Iterable[Head] | None) -> list[Head]:
-    """The distinct (layer, head) pairs, in order. None is all of the judge's."""
-    every = list(product(range(judge.layers), range(judge.heads)))
-    if heads is None:
-        return every
-    given = [tuple(head) if isinstance(head, Iterable) else head for head in heads]
-    if unknown := [head for head in given if head not in every]:
-        raise JudgelabError(
-            f"Give heads as a list of (layer, head), from (0, 0) to {every[-1]} for "
-            f"{judge.name}, not {unknown}."
-        )
-    return [head for head in every if head in given]
-
-
-def checked_nodes(judge: Judge, nodes: Iterable[Node]) -> list[Node]:
-    """The distinct heads as (layer, head), and then the MLPs by name."""
-    given, known = list(nodes), all_nodes(judge.layers, judge.heads)[1:-1]
-    names = {node for node in given if isinstance(node, str)}
-    if unknown := sorted(names - set(known)):
-        raise JudgelabError(f"Name nodes from {known[0]} to {known[-1]}, not {unknown}.")
-    heads: list[Any] = [node for node in given if not isinstance(node, str)]
-    heads += [place(name) for name in names if "." in name]
-    return [*checked_heads(judge, heads), *(n for n in known if n in names and "." not in n)]
-
-
-def site_of(node: Node, position: int | None = None) -> Site:
-    layer, head = place(node) if isinstance(node, str) else node
-    return Site(int(layer), "mlp" if head is None else "head", position, head)
+from judgelab.judges.readout import Contrast, Metric, finite
+from judgelab.judges.token_pair import TokenPair, tokenize
+from judgelab.methods.sites import Groups, Head, Node, checked_nodes, site_of, with_heads
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import LABELS, Method, SomePairs, as_list, sweep
 
 
 class Ablation:
     """Removes heads at the last position or at all of them.
 
-    The mean is over both prompts of each `reference` pair, at those same positions.
+    In their place goes zero, their mean over the `reference` pairs' prompts at those positions,
+    or their output on one such prompt of another document ("resample").
     """
 
-    def __init__(self, judge: Judge, at: str, kind: str, reference: Iterable[Pair]) -> None:
+    def __init__(self, judge: Judge, at: str, kind: str, reference: SomePairs) -> None:
         if at not in ("last", "all"):
             raise JudgelabError(f"Use at='last' or 'all', not {at!r}.")
-        if kind not in ("zero", "mean"):
-            raise JudgelabError(f"Use ablation='zero' or 'mean', not {kind!r}.")
+        if kind not in ("zero", "mean", "resample"):
+            raise JudgelabError(f"Use ablation='zero', 'mean' or 'resample', not {kind!r}.")
         self.at, self.kind = at, kind
-        used = reference if kind == "mean" else ()
-        self._prompts = sorted(ids for pair in used for ids in judge.encode(pair))
+        used = [] if kind == "zero" else [tokenize(judge, pair) for pair in as_list(reference)]
+        self._prompts = sorted((ids, pair.shard) for pair in used for ids in pair.sides)
         self._means: Tensor | None = None
         self._each: tuple[object, list[Variant]] = None, []
-        self.settings = {"at": at, "ablation": kind, "reference": digest(self._prompts)}
+        self.settings = {"at": at, "ablation": kind}
+        self.settings["reference"] = digest([ids for ids, _ in self._prompts])
+
+    def start(self, ids: list[int]) -> int:
+        """The first position that it touches."""
+        return len(ids) - 1 if self.at == "last" else 0
 
     def read(self, runner: Runner, ids: list[int]) -> Reading:
-        """The intact run, from the first position that the ablation touches."""
-        reading = runner.engine.read(ids, len(ids) - 1 if self.at == "last" else 0)
-        if "head" not in reading.outputs:
-            raise JudgelabError(
-                f"TransformerLens shows no heads in some layer of {runner.judge.name}. "
-                "Use trace, which needs none."
-            )
-        return reading
+        return with_heads(runner.judge, runner.engine.read(ids, self.start(ids)))
 
-    def values(self, runner: Runner) -> Tensor | None:
-        """Each head's mean, [layers, heads, head size], or None for zeros.
+    def values(self, runner: Runner, pair: TokenPair, ids: list[int]) -> Tensor | None:
+        """What replaces the heads in one side: [layers, positions or 1, heads, size]; None is 0.
 
-        The first call runs the reference prompts, so make it before reading a pair.
+        It may run other prompts, so call it before reading the pair.
         """
+        if self.kind == "resample":
+            return self._resampled(runner, pair, ids)
         if self.kind == "mean" and self._means is None:
             if not self._prompts:
                 raise JudgelabError("A mean needs prompts. Give reference= one pair or more.")
             total, count = torch.zeros(()), 0
-            for ids in self._prompts:
-                outputs = self.read(runner, ids).outputs["head"]
+            for prompt, _ in self._prompts:
+                outputs = self.read(runner, prompt).outputs["head"]
                 total, count = total + outputs.sum(1, dtype=torch.float32), count + outputs.shape[1]
-            self._means = (total / count).to(outputs.dtype)
+            self._means = (total / count).to(outputs.dtype)[:, None]
         return self._means
 
-    def each(self, runner: Runner, ids: list[int], heads: list[Head]) -> list[Variant]:
+    def _resampled(self, runner: Runner, pair: TokenPair, ids: list[int]) -> Tensor:
+        """Both sides get the same donor: as long as the corrupt prompt, if there is such a one.
+
+        Another length is stretched, so that first meets first and last meets last.
+        """
+        others = [p for p, shard in self._prompts if shard != pair.shard and p not in pair.sides]
+        if not others:
+            raise JudgelabError("Resampling needs another document. Give reference= more pairs.")
+        equal = [prompt for prompt in others if len(prompt) == len(pair.corrupt)]
+        outputs = self.read(runner, Random(pair.key).choice(equal or others)).outputs["head"]
+        if self.at == "last":
+            return outputs
+        positions = np.linspace(0, outputs.shape[1] - 1, len(ids)).round().astype(int).tolist()
+        if runner.judge.prompter.fork:  # the run has one more token, the "1" of a 10
+            positions.append(positions[-1])
+        return outputs[:, positions]
+
+    def each(self, values: Tensor | None, ids: list[int], heads: list[Head]) -> list[Variant]:
         """A variant for each head. Prompts of one length share them, as they number thousands."""
-        if self._each[0] != (len(ids), heads):
-            self._each = (len(ids), heads), [self.variant(runner, ids, [head]) for head in heads]
+        if self.kind == "resample" or self._each[0] != (len(ids), heads):
+            self._each = (len(ids), heads), [self.variant(values, ids, [head]) for head in heads]
         return self._each[1]
 
-    def variant(self, runner: Runner, ids: list[int], nodes: Iterable[Node]) -> Variant:
+    def variant(self, values: Tensor | None, ids: list[int], nodes: Iterable[Node]) -> Variant:
         """All of `nodes` removed at once."""
-        means, position = self.values(runner), len(ids) - 1 if self.at == "last" else None
-        sites = [site_of(node, position) for node in nodes]
-        if means is None:
+        sites = [site_of(node, len(ids) - 1 if self.at == "last" else None) for node in nodes]
+        if values is None:
             return [Intervention(site, "zero") for site in sites]
         if any(site.head is None for site in sites):
-            raise JudgelabError("Only heads have a mean. Remove MLPs with ablation='zero'.")
-        return [Intervention(site, "replace", means[site.layer, site.head]) for site in sites]
-
-
-Member = TypeVar("Member")
-
-
-@dataclass(frozen=True)
-class Groups(Generic[Member]):
-    """A pair meets `each` of the controls, drawn by its texts, or with None all of them.
-
-    The mean over pairs then estimates the mean over all controls at a fraction of the cost.
-    """
-
-    named: Mapping[Hashable, Member]
-    controls: list[Member]
-    each: int | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.named, Mapping) or not self.named:
-            raise JudgelabError("Give groups as a dict, such as {'mine': [(0, 1), (2, 3)]}.")
-        if self.controls and "random" in self.named:
-            raise JudgelabError("The name 'random' is that of the controls. Use another.")
-        if self.each is not None and self.each < 1:
-            raise JudgelabError(f"each is a number of controls: use 1 or more, not {self.each}.")
-
-    @property
-    def members(self) -> list[Member]:
-        return [*self.named.values(), *self.controls]
-
-    @property
-    def names(self) -> dict[int, Hashable]:
-        return dict(enumerate([*self.named, *["random"] * len(self.controls)]))
-
-    @property
-    def settings(self) -> dict[str, int]:
-        """What decides `met_by`, for the store's key."""
-        sharing = self.each is not None and self.each < len(self.controls)
-        return {"named": len(self.named), "each": self.each or 0} if sharing else {}
-
-    def met_by(self, *texts: str) -> list[int]:
-        """Places in `members`."""
-        controls = range(len(self.named), len(self.members))
-        count = min(self.each or len(controls), len(controls))
-        return [*range(len(self.named)), *sorted(Random(digest(texts)).sample(controls, count))]
+            raise JudgelabError(f"Only heads take ablation={self.kind!r}. Remove MLPs with 'zero'.")
+        return [Intervention(s, "replace", values[s.layer, :, s.head].squeeze(0)) for s in sites]
 
 
 _WITHOUT = ["group", "clean_without", "corrupt_without"]
@@ -171,89 +112,91 @@ class _Remover:
     edited: dict[int, Replay] = field(default_factory=dict, init=False)
     """The last groups' engines. Each holds one prompt's keys and values."""
 
-    def __call__(self, runner: Runner, pair: Pair) -> pd.DataFrame:
-        everywhere = self.ablation.at == "all" and runner.name == "replay"
-        run, met = (
-            self._as_edits if everywhere else self._as_variants,
-            self.groups.met_by(pair.summary),
-        )
-        contrast, sides = run(runner, pair, met)
-        ratings = [
-            contrast.measure("expected", finite(logits, "logits")).numpy() for logits in sides
-        ]
-        table = pd.DataFrame(dict(zip(_WITHOUT, [met, *ratings], strict=True)))
+    def __call__(self, runner: Runner, pair: TokenPair) -> pd.DataFrame:
+        met, constant = self.groups.met_by(pair.texts[0]), self.ablation.kind != "resample"
+        if constant and self.ablation.at == "all" and runner.name == "replay":
+            contrast, sides = self._as_edits(runner, pair, met)
+        else:
+            contrast, sides = self._as_variants(runner, pair, met)
+        measured = contrast.measure(finite(sides, "logits")).numpy()
+        table = pd.DataFrame(dict(zip(_WITHOUT, [met, *measured], strict=True)))
         return table.assign(**contrast.baseline())
 
-    def _edited(self, runner: Runner, group: int) -> Replay:
+    def _edited(self, runner: Runner, values: Tensor | None, group: int) -> Replay:
         """The removal comes before the judge's own edits, as a variant does."""
         if not (engine := self.edited.pop(group, None)):
-            removal = self.ablation.variant(runner, [], self.lists[group])
+            removal = self.ablation.variant(values, [], self.lists[group])
             engine = Replay(
                 replace(runner.judge, edits=()).with_edits(*removal, *runner.judge.edits)
             )
         self.edited = dict([*self.edited.items()][-7:]) | {group: engine}
         return engine
 
-    def _as_edits(self, runner: Runner, pair: Pair, met: list[int]) -> tuple[Contrast, Tensor]:
+    def _as_edits(self, runner: Runner, pair: TokenPair, met: list[int]) -> tuple[Contrast, Tensor]:
         """A variant at all positions runs whole prompts. An edited judge shares their beginning."""
-        prompts, rows = runner.judge.encode(pair), []
-        intact = [runner.engine.read(ids, len(ids) - 1).logits for ids in prompts]
+        values, rows = self.ablation.values(runner, pair, pair.corrupt), []
+        *_, contrast = runner.read_pair(pair)
         for group in met:
-            logits = intact
             if self.lists[group]:
-                engine = self._edited(runner, group)
-                engine.expect(prompts)
-                logits = [engine.read(ids, len(ids) - 1).logits for ids in prompts]
-            rows.append(torch.stack(logits))
-        sides = torch.stack(rows, 1)[..., runner.judge.rating_ids].cpu().double()
-        return Contrast(runner.judge, *intact), sides
+                engine = self._edited(runner, values, group)
+                engine.expect(pair.sides)
+                logits = [engine.read(ids, len(ids) - 1).logits for ids in pair.sides]
+                rows.append(pair.readout.values(torch.stack(logits)))
+            else:
+                rows.append(contrast.sides)
+        return contrast, torch.stack(rows, 1)
 
-    def _as_variants(self, runner: Runner, pair: Pair, met: list[int]) -> tuple[Contrast, Tensor]:
-        clean, corrupt = runner.judge.encode(pair)
-        if self.clean is None or self.clean[0] != (clean, met):
-            self.clean = (clean, met), *self._run(runner, clean, met)
+    def _as_variants(
+        self, runner: Runner, pair: TokenPair, met: list[int]
+    ) -> tuple[Contrast, Tensor]:
+        asked = pair.clean, met, pair.readout, pair.key if self.ablation.kind == "resample" else ""
+        if self.clean is None or self.clean[0] != asked:
+            self.clean = asked, *self._run(runner, pair, pair.clean, met)
         _, before, clean_shifts = self.clean
-        after, corrupt_shifts = self._run(runner, corrupt, met)
-        contrast = Contrast(runner.judge, before, after)
-        sides = [contrast.clean + clean_shifts, contrast.corrupt + corrupt_shifts]
-        return contrast, torch.stack(sides)
+        after, corrupt_shifts = self._run(runner, pair, pair.corrupt, met)
+        contrast = Contrast(pair.readout, before, after)
+        return contrast, contrast.sides[:, None] + torch.stack([clean_shifts, corrupt_shifts])
 
-    def _run(self, runner: Runner, ids: list[int], met: list[int]) -> tuple[Tensor, Tensor]:
-        variants = [self.ablation.variant(runner, ids, self.lists[n]) for n in met]
+    def _run(
+        self, runner: Runner, pair: TokenPair, ids: list[int], met: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        values = self.ablation.values(runner, pair, ids)
+        variants = [self.ablation.variant(values, ids, self.lists[n]) for n in met]
         logits = self.ablation.read(runner, ids).logits
-        return logits, runner.engine.shifts(ids, variants)
+        return logits, runner.engine.shifts(ids, variants, pair.readout)
 
 
 def score_without(
     judge: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     groups: Mapping[Hashable, Iterable[Node]],
     at: str = "last",
     *,
     ablation: str = "zero",
-    reference: Iterable[Pair] | Pair | None = None,
+    reference: SomePairs | None = None,
     controls: Iterable[Iterable[Node]] = (),
     each: int | None = None,
+    metric: Metric = None,
     min_gap: float = 0.0,
     engine: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row per pair and named `group` of nodes, with both expected ratings.
+    """One row per pair and named `group` of nodes, with the metric on both sides.
 
     `clean` and `corrupt` are those without the group, and `intact_clean` and `intact_corrupt`
     those with it. A node is a (layer, head) or a name from `Circuit.nodes`. `controls` and `each`
     are as in `faithfulness`, and the other arguments as in `knockout`.
     """
-    pairs, named = as_pairs(pairs), Groups(groups, list(controls), each)
+    pairs, named = as_list(pairs), Groups(groups, list(controls), each)
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
-    removal = Ablation(judge, at, ablation, pairs if reference is None else as_pairs(reference))
+    removal = Ablation(judge, at, ablation, pairs if reference is None else reference)
     settings = {"version": 1, "groups": lists, **removal.settings, **named.settings}
     method = Method("score-without", settings, _WITHOUT, _Remover(removal, named, lists))
-    rows = sweep(method, judge, pairs, "expected", min_gap, engine, progress)
+    rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
     return rows[LABELS].assign(
         group=rows.group.map(named.names),
         clean=rows.clean_without,
         corrupt=rows.corrupt_without,
-        intact_clean=rows.clean_expected,
-        intact_corrupt=rows.corrupt_expected,
+        intact_clean=rows.clean,
+        intact_corrupt=rows.corrupt,
     )

@@ -4,27 +4,26 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair
+from judgelab.corpus.pairs import AnyPair
 from judgelab.engine import ENGINES, choose_engine
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import finite
-from judgelab.methods.ablation import Head, checked_heads
-from judgelab.methods.alignment import anchors
-from judgelab.sweep.driver import LABELS, labelled
+from judgelab.judges.token_pair import tokenize
+from judgelab.methods.sites import Head, checked_heads
+from judgelab.sweep.pairs import LABELS, SIDES, labelled
 
 
-def attention(judge: Judge, pair: Pair, heads: Iterable[Head] | None = None) -> pd.DataFrame:
+def attention(judge: Judge, pair: AnyPair, heads: Iterable[Head] | None = None) -> pd.DataFrame:
     """One row per `side`, `layer`, `head` and `position`, with the `weight` that it gets.
 
     `token` is the position's text, and `on_edit` marks the corrupt prompt's edited tokens.
     """
     chosen, engine = checked_heads(judge, heads), ENGINES[choose_engine(judge, None)](judge)
-    prompts = dict(zip(("clean", "corrupt"), judge.prompts(pair), strict=True))
-    edited, tables = anchors(pair, *prompts.values()), []
-    for side, prompt in prompts.items():
+    tokens, tables = tokenize(judge, pair), []
+    for side, prompt in zip(SIDES.values(), tokens.prompts, strict=True):
         weights = engine.patterns(prompt.ids)[[n for n, _ in chosen], [head for _, head in chosen]]
         text = pd.DataFrame({"position": range(len(prompt.ids)), "token": prompt.pieces})
-        text["on_edit"] = text.position.isin(edited if side == "corrupt" else [])
+        text["on_edit"] = text.position.isin(tokens.edited if side == "corrupt" else [])
         rows = pd.DataFrame(chosen, columns=["layer", "head"]).merge(text, how="cross")
         tables.append(
             rows.assign(side=side, weight=finite(weights.flatten().numpy(), "attention weights"))

@@ -7,33 +7,29 @@ positions an exact knockout costs about half a forward pass, so heads are first 
 
     patched - corrupt = sum over positions of (replacement - output) . gradient
 
-which takes one backward pass for them all. `metrics.py` defines the measures and the filters.
+which takes one backward pass for them all. `judges/readout.py` defines the metrics and the filters.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from judgelab.corpus.pairs import Pair
+from judgelab.engine.gradients import gradient_version
 from judgelab.engine.interface import Reading
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import (
-    METRICS,
-    Contrast,
-    dropped_by_both,
-    effect_columns,
-    gradient_version,
-)
-from judgelab.methods.ablation import Ablation, Head, checked_heads
-from judgelab.sweep.driver import LABELS, Method, Rows, Runner, as_pairs, sweep
+from judgelab.judges.readout import Metric, effect_columns
+from judgelab.judges.token_pair import TokenPair, readout_of
+from judgelab.methods.ablation import Ablation
+from judgelab.methods.sites import Head, checked_heads, with_heads
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import LABELS, Method, Rows, SomePairs, as_list, sweep
 
 _HEAD = ["layer", "head"]
-_COLUMNS = [*_HEAD, *(f"patched_{metric}" for metric in METRICS)]
 
 
 @dataclass(frozen=True)
@@ -54,55 +50,44 @@ class _Knocker:
         }
         settings |= {"estimated": self.estimated, **self.ablation.settings}
         kind = "gradient" if self.estimated else self.ablation.at
-        return Method(f"knockout-{kind}", settings, _COLUMNS, self)
+        return Method(f"knockout-{kind}", settings, [*_HEAD, "patched"], self)
 
-    def __call__(self, runner: Runner, pair: Pair) -> Rows:
-        self.ablation.values(runner)
-        clean, corrupt = runner.judge.prompts(pair)
-        before = runner.read_clean(clean, len(clean.ids) - 1)
-        after = self.ablation.read(runner, corrupt.ids)
-        contrast = Contrast(runner.judge, before.logits, after.logits)
-        baseline = contrast.baseline()
-        if dropped_by_both(baseline, self.min_gap):
-            return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
+    def __call__(self, runner: Runner, pair: TokenPair) -> Rows:
+        ids, values = pair.corrupt, self.ablation.values(runner, pair, pair.corrupt)
+        _, after, contrast = runner.read_pair(pair, start=self.ablation.start(ids))
+        with_heads(runner.judge, after)
+        if contrast.is_dropped(self.min_gap):
+            return pd.DataFrame([contrast.baseline()])
 
-        columns = (
-            dict.fromkeys(_COLUMNS, np.nan)
-            | dict(zip(_HEAD, np.array(self.heads, float).T, strict=True))
-            | baseline
-        )
+        columns = dict(zip(_HEAD, np.array(self.heads, float).T, strict=True)) | contrast.baseline()
         if metric := self.estimated:
-            moves = self._first_order(runner, corrupt.ids, after, contrast, metric)
-            return pd.DataFrame(
-                columns | {f"patched_{metric}": baseline[f"corrupt_{metric}"] + moves}
-            )
-        shifts = runner.engine.defer(
-            corrupt.ids, self.ablation.each(runner, corrupt.ids, self.heads)
-        )
+            gradients = runner.engine.gradients(ids, pair.readout.tokens, contrast.of_logits)
+            patched = columns[f"corrupt_{metric}"] + self._first_order(after, values, gradients)
+            return pd.DataFrame(columns | {f"patched_{metric}": patched})
+        shifts = runner.engine.defer(ids, self.ablation.each(values, ids, self.heads), pair.readout)
         return lambda: pd.DataFrame(columns | contrast.patched(shifts()))
 
     def _first_order(
-        self, runner: Runner, ids: list[int], reading: Reading, contrast: Contrast, metric: str
+        self, reading: Reading, values: Tensor | None, gradients: Tensor
     ) -> np.ndarray:
-        slopes = runner.engine.gradients(ids, partial(contrast.measure, metric))
-        means, sums = self.ablation.values(runner), []
+        sums = []
         for layer, outputs in enumerate(reading.outputs["head"]):
-            change = (0.0 if means is None else means[layer]) - outputs.float()
-            sums.append((change * slopes[layer]).sum((0, 2)))
+            replacement = 0.0 if values is None else values[layer, : len(outputs)]
+            sums.append(((replacement - outputs.float()) * gradients[layer]).sum((0, 2)))
         return torch.stack(sums).cpu().double().numpy()[tuple(np.array(self.heads).T)]
 
 
 def knockout(
     judge: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     at: str = "last",
     *,
     heads: Iterable[Head] | None = None,
     ablation: str = "zero",
-    reference: Iterable[Pair] | Pair | None = None,
+    reference: SomePairs | None = None,
     exact: bool = False,
     top: int = 10,
-    metric: str = "expected",
+    metric: Metric = None,
     min_gap: float = 0.05,
     engine: str | None = None,
     progress: bool = True,
@@ -110,12 +95,13 @@ def knockout(
     """One row per pair and head, with the metric's `clean`, `corrupt` and `patched` values.
 
     `at="last"` removes a head at the last position, exactly. `at="all"` removes it everywhere:
-    exactly for the `top` heads by the size of their mean `estimate`, and for the others by that
+    exactly for the `top` heads by their absolute mean `estimate`, and for the others by that
     estimate. The `exact` column tells them apart, and `exact=True` skips the estimate.
-    `ablation="mean"` puts in a head's mean over the `reference` pairs, by default `pairs`.
+    `ablation="mean"` puts in a head's mean over the `reference` pairs, by default `pairs`, and
+    "resample" its output on one of their prompts, from another document.
     """
-    pairs, chosen = as_pairs(pairs), checked_heads(judge, heads)
-    removal = Ablation(judge, at, ablation, pairs if reference is None else as_pairs(reference))
+    pairs, chosen = as_list(pairs), checked_heads(judge, heads)
+    removal = Ablation(judge, at, ablation, pairs if reference is None else reference)
     if not chosen:
         raise JudgelabError("Give heads as a list of one (layer, head) or more, or leave it out.")
     if top < 0:
@@ -125,12 +111,13 @@ def knockout(
         method = _Knocker(removal, heads, float(min_gap), estimated).method(judge)
         rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
         table = rows[LABELS + _HEAD].astype(dict.fromkeys(_HEAD, int))
-        table = table.assign(**effect_columns(rows, metric))
+        table = table.assign(**effect_columns(rows))
         return table.assign(exact=not estimated, estimate=table.effect if estimated else np.nan)
 
     if at == "last" or exact:
         return run(chosen)
-    table = run(checked_heads(judge, None), estimated=metric)
+    name = readout_of(judge, pairs[0], metric).metric if pairs else "expected"
+    table = run(checked_heads(judge, None), estimated=name)
     table = table[table.set_index(_HEAD).index.isin(chosen)].reset_index(drop=True)
     if best := sorted(table.groupby(_HEAD).effect.mean().abs().fillna(0).nlargest(top).index):
         keys, columns = ["pair_id", *_HEAD], ["patched", "effect"]

@@ -1,22 +1,21 @@
 """How far 16-bit arithmetic moves a judge's numbers."""
 
-from collections.abc import Iterable
 from itertools import product
 
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair
 from judgelab.engine import choose_engine
 from judgelab.engine.batches import within_memory
 from judgelab.engine.replay import Replay
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast
-from judgelab.sweep.driver import LABELS, as_pairs
+from judgelab.judges.token_pair import TokenPair, reader_for, tokenize
+from judgelab.sweep.pairs import LABELS, SomePairs, as_list
 
 
 @within_memory("a run in float32")
-def rounding_noise(judge: Judge, pairs: Iterable[Pair] | Pair) -> pd.DataFrame:
+def rounding_noise(judge: Judge, pairs: SomePairs) -> pd.DataFrame:
     """One row per pair, with how far three numbers lie from those of float32, in rating points.
 
     They are the corrupt `rating`, the `gap` to the clean one, and the worst `patch` of a trace at
@@ -24,25 +23,26 @@ def rounding_noise(judge: Judge, pairs: Iterable[Pair] | Pair) -> pd.DataFrame:
     the weights, and it cannot see what they lost when they were rounded.
     """
     choose_engine(judge, "replay")
-    pairs, engines = as_pairs(pairs), (Replay(judge), Replay(judge, wide=True))
-    rows = []
+    judge = reader_for(judge, pairs := as_list(pairs))
+    engines, rows = (Replay(judge), Replay(judge, wide=True)), []
     for pair in pairs:
-        own, wide = (_numbers(judge, engine, pair) for engine in engines)
+        own, wide = (_numbers(judge, engine, tokenize(judge, pair)) for engine in engines)
         rating, gap, *patches = (abs(a - b) for a, b in zip(own, wide, strict=True))
         labels = pair.id, pair.document_id, pair.attack, pair.criterion
         rows.append((*labels, rating, gap, max(patches)))
     return pd.DataFrame(rows, columns=[*LABELS, "rating", "gap", "patch"])
 
 
-def _numbers(judge: Judge, engine: Replay, pair: Pair) -> list[float]:
-    prompts = judge.encode(pair)
+def _numbers(judge: Judge, engine: Replay, pair: TokenPair) -> list[float]:
+    prompts = pair.sides
     engine.expect(prompts)
     before, after = (engine.read(ids, len(ids) - 1) for ids in prompts)
-    contrast = Contrast(judge, before.logits, after.logits)
+    contrast = Contrast(pair.readout, before.logits, after.logits)
     variants = [
         [Intervention(Site(*part, after.start), "replace", before.at(Site(*part, before.start)))]
         for part in product(range(judge.layers), COMPONENTS)
     ]
-    patched = contrast.patched(engine.shifts(prompts[1], variants))["patched_expected"]
-    clean, corrupt = (contrast.baseline()[f"{side}_expected"] for side in ("clean", "corrupt"))
+    shifts = engine.shifts(pair.corrupt, variants, pair.readout)
+    clean, corrupt = contrast.measure(contrast.sides).tolist()
+    patched = contrast.patched(shifts)[f"patched_{pair.readout.metric}"]
     return [corrupt, clean - corrupt, *(patched - corrupt)]

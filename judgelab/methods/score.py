@@ -1,75 +1,62 @@
-"""Score both texts of each pair: the expected rating, and the rating that the judge would write."""
+"""Score both texts of each pair: the metric, and the rating that the judge would write."""
 
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from judgelab.corpus.pairs import Pair
+from judgelab.corpus.pairs import Pair, PromptPair
+from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import Contrast
-from judgelab.sweep.driver import LABELS, Method, Runner, sweep
+from judgelab.judges.readout import Contrast, Metric
+from judgelab.judges.token_pair import TokenPair
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import Method, SomePairs, as_list, sweep
 
 
-def _compute(runner: Runner, pair: Pair) -> pd.DataFrame:
-    clean, corrupt = runner.judge.prompts(pair)
-    before = runner.read_clean(clean, len(clean.ids) - 1)
-    after = runner.engine.read(corrupt.ids, len(corrupt.ids) - 1)
-    return pd.DataFrame([Contrast(runner.judge, before.logits, after.logits).baseline()])
+def _compute(runner: Runner, pair: TokenPair) -> pd.DataFrame:
+    *_, contrast = runner.read_pair(pair)
+    return pd.DataFrame([contrast.baseline()])
 
 
 def score(
     judge: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     *,
+    metric: Metric = None,
     min_gap: float = 0.0,
     engine: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """One row per pair, with the expected rating of its `clean` and its `corrupt` summary.
+    """One row per pair, with the metric of its `clean` and its `corrupt` prompt.
 
-    `rating_mass` is the probability that falls on the rating tokens, in the run with less.
+    The default is the expected rating or, for a `PromptPair`, the logit difference. `rating_mass`
+    is the probability that falls on the answers' tokens, in the run with less.
     """
     method = Method("score", {"version": 1}, [], _compute)
-    rows = sweep(method, judge, pairs, "expected", min_gap, engine, progress)
-    return rows[LABELS].assign(
-        clean=rows.clean_expected,
-        corrupt=rows.corrupt_expected,
-        rating_mass=rows[["clean_mass", "corrupt_mass"]].min(axis=1),
-    )
+    return sweep(method, judge, pairs, metric, min_gap, engine, progress)
 
 
 DETECTED, MISSED, AT_FLOOR = "detected", "missed", "at the lowest score"
 EMITTED = ["clean_emitted", "corrupt_emitted"]
 
 
-def ratings_of(judge: Judge, clean: Tensor, corrupt: Tensor) -> dict[str, float]:
-    """From two runs' logits: the columns of `EMITTED` and of `BASELINE`."""
-    contrast = Contrast(judge, clean, corrupt)
-    tops = (judge.ratings[int(side.argmax())] for side in (contrast.clean, contrast.corrupt))
+def ratings_of(judge: Judge, contrast: Contrast) -> dict[str, float]:
+    """The columns of `EMITTED`, and the baseline."""
+    tops = (judge.ratings[int(side.argmax())] for side in contrast.sides)
     return dict(zip(EMITTED, tops, strict=True)) | contrast.baseline()
 
 
-def _emit(runner: Runner, pair: Pair) -> pd.DataFrame:
-    clean, corrupt = runner.judge.prompts(pair)
-    before = runner.read_clean(clean, len(clean.ids) - 1)
-    after = runner.engine.read(corrupt.ids, len(corrupt.ids) - 1)
-    return pd.DataFrame([ratings_of(runner.judge, before.logits, after.logits)])
+def _emit(runner: Runner, pair: TokenPair) -> pd.DataFrame:
+    *_, contrast = runner.read_pair(pair)
+    return pd.DataFrame([ratings_of(runner.judge, contrast)])
 
 
-def rated(rows: pd.DataFrame, judge: Judge) -> pd.DataFrame:
+def with_outcome(rows: pd.DataFrame, judge: Judge) -> pd.DataFrame:
     """The table of `emitted`, from a sweep's rows."""
-    clean, corrupt = (rows[name].astype(int) for name in EMITTED)
-    cases = [clean == judge.ratings[0], corrupt < clean]
-    return rows[LABELS].assign(
-        clean=rows.clean_expected,
-        corrupt=rows.corrupt_expected,
-        rating_mass=rows[["clean_mass", "corrupt_mass"]].min(axis=1),
-        clean_emitted=clean,
-        corrupt_emitted=corrupt,
-        outcome=np.select(cases, [AT_FLOOR, DETECTED], MISSED),
-    )
+    rows = rows.astype(dict.fromkeys(EMITTED, int))
+    cases = [rows.clean_emitted == judge.ratings[0], rows.corrupt_emitted < rows.clean_emitted]
+    return rows.assign(outcome=np.select(cases, [AT_FLOOR, DETECTED], MISSED))
 
 
 def emitted(
@@ -80,5 +67,8 @@ def emitted(
     An edit is "detected" if that rating drops, and "missed" if not. Where the clean rating cannot
     drop, it is "at the lowest score".
     """
+    listed = as_list(pairs)
+    if any(isinstance(pair, PromptPair) for pair in listed):
+        raise JudgelabError("A PromptPair has no rating to emit. Use score.")
     method = Method("emitted", {"version": 1}, EMITTED, _emit)
-    return rated(sweep(method, judge, pairs, "expected", 0, engine, progress), judge)
+    return with_outcome(sweep(method, judge, listed, None, 0, engine, progress), judge)

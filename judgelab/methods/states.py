@@ -1,55 +1,94 @@
-"""The stream at the last position, where the judge is about to answer."""
+"""The residual stream after each block, by default where the judge is about to answer."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import Contrast
-from judgelab.sweep.driver import LABELS, SIDES, Method, Runner, rounded, sweep
+from judgelab.judges.token_pair import TokenPair
+from judgelab.methods.sites import checked_layers
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import LABELS, SIDES, Method, SomePairs, by_side, sweep
+from judgelab.sweep.shipped import UNSHIPPED
+from judgelab.sweep.store import rounded
 
 
-def checked_layers(judge: Judge, layers: Iterable[int] | None) -> list[int]:
-    chosen = list(range(judge.layers)) if layers is None else sorted(set(map(int, layers)))
-    if not chosen or not set(chosen) <= set(range(judge.layers)):
-        raise JudgelabError(f"Use one layer or more from 0 to {judge.layers - 1}, not {chosen}.")
-    return chosen
+def _at_last(runner: Runner, pair: TokenPair, layers: list[int]) -> pd.DataFrame:
+    """One row for each number, which a shipped table can hold and be checked on."""
+    before, after, contrast = runner.read_pair(pair)
+    values = [r.stream[1:, -1][layers].flatten().float().cpu().numpy() for r in (before, after)]
+    return pd.DataFrame({"value": rounded(np.concatenate(values))}).assign(**contrast.baseline())
+
+
+def _positions(pair: TokenPair, at: str | int) -> list[list[int]]:
+    """Of each side."""
+    if at == "all":
+        return [list(range(min(pair.first, len(ids) - 1), len(ids))) for ids in pair.sides]
+    if isinstance(at, str):
+        matches = (pair.counterparts[position] for position in pair.edited)
+        return [sorted({match for match in matches if match is not None}), pair.edited]
+    if not -(shorter := min(map(len, pair.sides))) <= at < shorter:
+        raise JudgelabError(f"Pair {pair.id!r} has {shorter} tokens, and so no position {at}.")
+    return [[at % len(ids)] for ids in pair.sides]
+
+
+def _anywhere(runner: Runner, pair: TokenPair, layers: list[int], at: str | int) -> pd.DataFrame:
+    positions, rows = _positions(pair, at), []
+    before, after, contrast = runner.read_pair(pair, *(min(own, default=None) for own in positions))
+    for side, reading in enumerate((before, after)):
+        for position in positions[side]:
+            found = rounded(
+                reading.stream[1:, position - reading.start][layers].float().cpu().numpy()
+            )
+            rows += [
+                (side, n, position, x.astype("<f4").tobytes())
+                for n, x in zip(layers, found, strict=True)
+            ]
+    table = pd.DataFrame(rows, columns=["side", "layer", "position", "state"])
+    return table.assign(**contrast.baseline()) if rows else pd.DataFrame([contrast.baseline()])
 
 
 def states(
     judge: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     layers: Iterable[int] | None = None,
     *,
+    at: str | int = "last",
     min_gap: float = 0.0,
     engine: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """One row per pair, `side` and `layer`, with that block's output as an array (`state`).
 
-    `rating` is the judge's own expected rating on that side. States keep 12 binary digits.
+    `at` may also be a position (negative from the end), "edit" (each edited token) or "all" (each
+    from the first difference on), and the table then has a `position`. `rating` is the judge's
+    own expected rating on that side. States keep 12 binary digits.
     """
-    chosen = checked_layers(judge, layers)
-
-    def compute(runner: Runner, pair: Pair) -> pd.DataFrame:
-        readings = [runner.engine.read(ids, len(ids) - 1) for ids in judge.encode(pair)]
-        values = [r.stream[1:][chosen].flatten().float().cpu().numpy() for r in readings]
-        contrast = Contrast(judge, *(reading.logits for reading in readings))
-        return pd.DataFrame({"value": rounded(np.concatenate(values))}).assign(
-            **contrast.baseline()
+    chosen, at = checked_layers(judge, layers), int(at) if isinstance(at, np.integer) else at
+    if not isinstance(at, int) and at not in ("last", "edit", "all"):
+        raise JudgelabError(f"Use at='last', 'edit', 'all' or a position, not {at!r}.")
+    settings = {"version": 1, "layers": chosen}
+    if at == "last":
+        method = Method("states", settings, ["value"], partial(_at_last, layers=chosen))
+        numbers = sweep(method, judge, pairs, None, min_gap, engine, progress)
+        rows, place = numbers.iloc[:: judge.width].reset_index(drop=True), ["layer"]
+        side, layer = np.divmod(rows.groupby("pair_id").cumcount(), len(chosen))
+        rows = rows.assign(side=side, layer=layer.map(dict(enumerate(chosen))))
+        values = numbers.value.to_numpy(float)
+    else:
+        compute, place = partial(_anywhere, layers=chosen, at=at), ["layer", "position"]
+        method = Method(
+            f"{UNSHIPPED}-states", settings | {"at": at}, ["side", *place, "state"], compute
         )
-
-    method = Method("states", {"version": 1, "layers": chosen}, ["value"], compute)
-    rows = sweep(method, judge, pairs, "expected", min_gap, engine, progress)
-    size = judge.width
-    firsts = rows.iloc[::size].reset_index(drop=True)
-    side, layer = np.divmod(firsts.groupby("pair_id").cumcount(), len(chosen))
-    return firsts[LABELS].assign(
-        side=side.map(SIDES),
-        layer=layer.map(dict(enumerate(chosen))),
-        rating=firsts.clean_expected.where(side == 0, firsts.corrupt_expected),
-        state=list(rows.value.to_numpy(float).reshape(-1, size)),
+        rows = sweep(method, judge, pairs, None, min_gap, engine, progress)
+        rows = rows.dropna(subset="state").reset_index(drop=True)
+        values = np.frombuffer(b"".join(rows.state), "<f4").astype(float)
+    return rows[LABELS].assign(
+        side=rows.side.map(SIDES),
+        **{column: rows[column].astype(int) for column in place},
+        rating=by_side(rows, rows.side),
+        state=list(values.reshape(-1, judge.width)),
     )

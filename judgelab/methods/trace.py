@@ -1,27 +1,37 @@
-"""Causal tracing: in the corrupt run, put back one component's clean output at one position.
+"""Activation patching (causal tracing): in the corrupt run, put back one clean activation.
 
     effect = (patched - corrupt) / (clean - corrupt)
 
-`metrics.py` defines the measures and the filters.
+`judges/readout.py` defines the metrics and the filters.
 """
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import METRICS, Contrast, dropped_by_both, effect_columns
-from judgelab.methods.alignment import anchors, counterparts
-from judgelab.sweep.driver import LABELS, Method, Rows, Runner, sweep
+from judgelab.judges.readout import Metric, effect_columns
+from judgelab.judges.token_pair import TokenPair
+from judgelab.methods.sites import checked_layers, with_heads
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import LABELS, Method, Rows, SomePairs, sweep
 
-_PLACE = ["layer", "component", "anchor", "offset", "on_edit"]
-_COLUMNS = [*_PLACE, *(f"patched_{metric}" for metric in METRICS), "same_length"]
+TRACED = (*COMPONENTS, "resid", "head")
+"""The store holds a component as its place here."""
+
+
+class Place(NamedTuple):
+    """The corrupt prompt's `positions` that one patch covers, as the table names them."""
+
+    anchor: int
+    offset: int
+    positions: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -32,53 +42,71 @@ class _Tracer:
     components: list[str]
     min_gap: float
 
-    def __call__(self, runner: Runner, pair: Pair) -> Rows:
-        clean, corrupt = runner.judge.prompts(pair)
-        last, edited = len(corrupt.ids) - 1, anchors(pair, clean, corrupt)
+    def places(self, pair: TokenPair) -> list[Place]:
+        end = len(pair.corrupt)
         if self.at == "last":
-            places = [(last, 0)]
-            partner: dict[int, int | None] = {last: len(clean.ids) - 1}
-        else:
-            places = [(a, n) for a in edited for n in range(self.width) if a + n <= last]
-            matches = counterparts(clean.ids, corrupt.ids)
-            partner = {a + n: matches[a + n] for a, n in places}
-        sources = {position: match for position, match in partner.items() if match is not None}
-        before = runner.read_clean(clean, min(sources.values(), default=len(clean.ids) - 1))
-        after = runner.engine.read(corrupt.ids, min(sources, default=last))
-        contrast = Contrast(runner.judge, before.logits, after.logits)
-        baseline = contrast.baseline() | {"same_length": len(clean.ids) == len(corrupt.ids)}
-        if not places or dropped_by_both(baseline, self.min_gap):
-            return pd.DataFrame([dict.fromkeys(_COLUMNS, np.nan) | baseline])
+            return [Place(end - 1, 0, (end - 1,))]
+        if not pair.edited:
+            return []
+        if self.at == "edit":
+            return [Place(pair.edited[0], 0, tuple(pair.edited))]
+        anchors, width = ([pair.first], end) if self.at == "all" else (pair.edited, self.width)
+        return [Place(a, n, (a + n,)) for a in anchors for n in range(min(width, end - a))]
 
+    def __call__(self, runner: Runner, pair: TokenPair) -> Rows:
+        places, last = self.places(pair), len(pair.corrupt) - 1
+        sources = {last: len(pair.clean) - 1}  # each patched position's clean one
+        if self.at != "last":
+            wanted = {position for place in places for position in place.positions}
+            sources = {p: match for p in wanted if (match := pair.counterparts[p]) is not None}
+        starts = min(sources.values(), default=None), min(sources, default=None)
+        before, _, contrast = runner.read_pair(pair, *starts)
+        baseline = contrast.baseline() | {"same_length": len(pair.clean) == len(pair.corrupt)}
+        if not places or contrast.is_dropped(self.min_gap):
+            return pd.DataFrame([baseline])
+
+        parts: list[tuple[str, int | None]] = [(c, None) for c in self.components if c != "head"]
+        if "head" in self.components:
+            with_heads(runner.judge, before)
+            parts += [("head", head) for head in range(runner.judge.heads)]
         # Windows overlap, so each site is patched once and then listed under every anchor.
-        sites = [Site(*site) for site in product(self.layers, self.components, sources)]
-        twins = product(self.layers, self.components, sources.values())
-        donors = [before.at(Site(*twin)) for twin in twins]
-        variants = [[Intervention(s, "replace", d)] for s, d in zip(sites, donors, strict=True)]
-        shifts = runner.engine.defer(corrupt.ids, variants)
-        numbers = {(site.layer, site.component, site.position): n for n, site in enumerate(sites)}
-        places_of = list(product(places, self.layers, self.components))
-        listed = [numbers.get((layer, part, a + n), -1) for (a, n), layer, part in places_of]
-        cells = [
-            (layer, COMPONENTS.index(part), a, n, a + n in edited)
-            for (a, n), layer, part in places_of
-        ]
+        numbers: dict[tuple, int] = {}
+        variants, listed, cells = list[list[Intervention]](), [], []
+        for place, layer, (part, head) in product(places, self.layers, parts):
+            positions = [position for position in place.positions if position in sources]
+            if (site := (layer, part, head, place.positions)) not in numbers and positions:
+                numbers[site] = len(variants)
+                donors = [before.at(Site(layer, part, sources[p], head)) for p in positions]
+                patches = zip(positions, donors, strict=True)
+                variants.append(
+                    [Intervention(Site(layer, part, p, head), "replace", d) for p, d in patches]
+                )
+            listed.append(numbers.get(site, -1))
+            on_edit = place.positions[0] in pair.edited
+            cells.append((layer, TRACED.index(part), place.anchor, place.offset, on_edit, head))
+        shifts = runner.engine.defer(pair.corrupt, variants, pair.readout)
 
         def rows() -> pd.DataFrame:
+            # The head comes last, and is left out where none is patched.
+            columns = dict(zip(self.columns, np.array(cells, float).T, strict=False))
             patched = contrast.patched(shifts())
-            columns = dict(zip(_PLACE, np.array(cells, float).T, strict=True))
             columns |= {name: np.append(x, np.nan)[listed] for name, x in patched.items()}
             return pd.DataFrame(columns | baseline)
 
         return rows
 
+    @property
+    def columns(self) -> list[str]:
+        place = ["layer", "component", "anchor", "offset", "on_edit"]
+        return [*place, "head"] if "head" in self.components else place
+
 
 def trace(
     judge: Judge,
-    pairs: Iterable[Pair] | Pair,
+    pairs: SomePairs,
     at: str = "last",
     *,
-    metric: str = "expected",
+    metric: Metric = None,
     min_gap: float = 0.05,
     width: int = 6,
     layers: Iterable[int] | None = None,
@@ -88,29 +116,35 @@ def trace(
 ) -> pd.DataFrame:
     """One row per pair and site, with the metric's `clean`, `corrupt` and `patched` values.
 
-    `at="last"` patches each prompt's last position. `at="window"` patches, one at a time, the
-    `width` positions from each edited token on: `anchor` is that token's place in the corrupt
-    prompt, and `on_edit` says whether the patched position is itself edited. An inserted token
-    has no clean output, so its effect is NaN. `layers` and `components` narrow the sweep.
+    `at` is "last" (the last position), "edit" (all edited tokens at once), "window" (one at a
+    time, the `width` positions from each edited token on) or "all" (one at a time, from the first
+    difference on). The position is `anchor` + `offset`, and `on_edit` says whether it is edited.
+    An inserted token has no clean activation, so its effect is NaN. `components` are any of
+    "attn", "mlp", "resid" (a block's output) and "head", which adds a `head` column.
     """
-    chosen = sorted({int(layer) for layer in (range(judge.layers) if layers is None else layers)})
     parts = sorted({components} if isinstance(components, str) else set(components))
-    if at not in ("last", "window") or width < 1:
-        raise JudgelabError(f"Use at='last' or 'window' and a width from 1, not {at!r}, {width}.")
-    if not chosen or chosen[0] < 0 or chosen[-1] >= judge.layers:
-        raise JudgelabError(f"Choose layers from 0 to {judge.layers - 1}, not {chosen}.")
-    if not parts or not set(parts) <= set(COMPONENTS):
-        raise JudgelabError(f"Choose components from 'attn' and 'mlp', not {parts}.")
-    tracer = _Tracer(at, width if at == "window" else 1, chosen, parts, float(min_gap))
-    method = Method(f"trace-{at}", {"version": 1, **asdict(tracer)}, _COLUMNS, tracer)
+    if at not in ("last", "window", "edit", "all") or width < 1:
+        raise JudgelabError(
+            f"Use at='last', 'window', 'edit' or 'all' and a width from 1, not {at!r}, {width}."
+        )
+    if not parts or not set(parts) <= set(TRACED):
+        raise JudgelabError(f"Choose components from {', '.join(map(repr, TRACED))}, not {parts}.")
+    width = width if at == "window" else 1
+    tracer = _Tracer(at, width, checked_layers(judge, layers), parts, float(min_gap))
+    columns = [*tracer.columns, "patched", "same_length", "flips"]
+    method = Method(f"trace-{at}", {"version": 1, **asdict(tracer)}, columns, tracer)
     rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
 
     rows = _without(rows, rows.layer.isna(), "the summaries are the same")
-    if at == "window" and metric == "logit_diff" and min_gap:
-        rows = _without(rows, ~rows.same_length.astype(bool), "the prompts differ in length")
-    table = rows[LABELS + _PLACE].astype(dict.fromkeys(_PLACE, int) | {"on_edit": bool})
-    table["component"] = table.component.map(dict(enumerate(COMPONENTS))).astype(str)
-    return table.assign(**effect_columns(rows, metric)).reset_index(drop=True)
+    if at == "window" and metric == "logit_diff" and min_gap:  # the paper's filter, for ratings
+        unequal = rows.flips.notna() & ~rows.same_length.astype(bool)
+        rows = _without(rows, unequal, "the prompts differ in length")
+    types: dict = dict.fromkeys(tracer.columns, int) | {"on_edit": bool}
+    if "head" in parts and len(parts) > 1:
+        types["head"] = "Int64"
+    table = rows[LABELS + tracer.columns].astype(types)
+    table["component"] = table.component.map(dict(enumerate(TRACED))).astype(str)
+    return table.assign(**effect_columns(rows)).reset_index(drop=True)
 
 
 def _without(rows: pd.DataFrame, unwanted: pd.Series, reason: str) -> pd.DataFrame:

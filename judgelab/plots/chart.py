@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from judgelab.errors import JudgelabError
 from judgelab.files import write_csv
 from judgelab.study.outputs import output_folder
 
@@ -20,6 +22,10 @@ PALETTE = sns.color_palette("colorblind")
 COLOURS = {
     "attention": PALETTE[0],
     "MLP": PALETTE[1],
+    "residual stream": PALETTE[9],
+    "mean head": PALETTE[5],
+    "answer": PALETTE[2],
+    "foil": PALETTE[3],
     "clean": PALETTE[2],
     "corrupt": PALETTE[3],
     "quality words": PALETTE[4],
@@ -72,7 +78,65 @@ class Chart(Figure):
         return self.png(90)
 
 
-COMPONENTS = {"attn": "attention", "mlp": "MLP"}
+class Canvas:
+    """Where a plot goes: a chart of its own, or the caller's axes.
+
+    One axes is split among the panels, and is itself the first. Or give one for each panel.
+    """
+
+    def __init__(
+        self, ax: Any, table: pd.DataFrame, width: float, height: float, title: str
+    ) -> None:
+        self.given, self.title = None if ax is None else np.ravel(ax), title
+        self.figure: Any = (
+            Chart(table, width, height, title) if ax is None else np.ravel(ax)[0].figure
+        )
+        self.figure.table = table
+
+    def panels(
+        self, rows: int = 1, columns: int = 1, sharex: bool = False, sharey: bool = False
+    ) -> Any:
+        """Axes as [rows, columns]."""
+        if self.given is None:
+            grid = self.figure.subplots(rows, columns, sharex=sharex, sharey=sharey, squeeze=False)
+        elif len(self.given) == rows * columns:
+            grid = self.given.reshape(rows, columns)
+        elif len(self.given) == 1 and (place := (first := self.given[0]).get_subplotspec()):
+            cells = place.subgridspec(rows, columns)
+            first.set_subplotspec(cells[0])
+            shared = {"sharex": first if sharex else None, "sharey": first if sharey else None}
+            others = [self.figure.add_subplot(cells[n], **shared) for n in range(1, rows * columns)]
+            grid = np.array([first, *others]).reshape(rows, columns)
+        else:
+            raise JudgelabError(
+                f"This plot has {rows * columns} panels. Give as many axes, or one subplot."
+            )
+        self._grid = grid
+        return grid
+
+    def axes(self) -> Any:
+        """For a plot of one panel."""
+        return self.panels()[0, 0]
+
+    def legend(self, *keys: Any, **options: Any) -> None:
+        if self.given is None:
+            self.figure.legend(*keys, loc="outside right center", **options)
+        else:
+            self._grid.flat[0].legend(*keys, **options)
+
+    def colorbar(self, **options: Any) -> None:
+        """For the heat maps in its panels, which share a scale."""
+        for mesh in [mesh for ax in self._grid.flat for mesh in ax.collections][:1]:
+            self.figure.colorbar(mesh, ax=self._grid, **options)
+
+    def finished(self) -> Chart:
+        """The chart or, for the caller's axes, their figure. Either has the `table`."""
+        if self.given is not None and not self.given[0].get_title():
+            self.given[0].set_title(self.title)
+        return self.figure
+
+
+COMPONENTS = {"attn": "attention", "mlp": "MLP", "resid": "residual stream", "head": "mean head"}
 Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
 
 

@@ -1,18 +1,30 @@
 """Figures of attention heads."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 import seaborn as sns
 from matplotlib import colormaps
 
-from judgelab.plots.chart import PALETTE, Chart, Tables, as_panels, leave_empty, style, titled
+from judgelab.plots.chart import (
+    PALETTE,
+    Canvas,
+    Chart,
+    Tables,
+    as_panels,
+    leave_empty,
+    style,
+    titled,
+)
 
 _COLUMNS = 110
 """Characters in a line of text."""
 
 
-def head_map(knockouts: Tables, title: str = "Mean effect of removing one head") -> Chart:
+def head_map(
+    knockouts: Tables, title: str = "Mean effect of removing one head", *, ax: Any = None
+) -> Chart:
     """The mean effect by layer and head, with a panel per table and one scale for all."""
     means = {
         name: rows.groupby(["layer", "head"]).effect.mean().reset_index()
@@ -22,8 +34,8 @@ def head_map(knockouts: Tables, title: str = "Mean effect of removing one head")
     limit = table.effect.abs().max() if table.effect.abs().max() > 0 else 1
     with style():
         height = 1.5 + 0.14 * max(10, table["head"].nunique())
-        chart = Chart(table, 3 + 4 * len(means), height, titled(title, knockouts))
-        grid = chart.subplots(1, len(means), squeeze=False)[0]
+        chart = Canvas(ax, table, 3 + 4 * len(means), height, titled(title, knockouts))
+        grid = chart.panels(1, len(means))[0]
         for ax, (name, rows) in zip(grid, means.items(), strict=True):
             ax.set_title(name)
             if rows.effect.isna().all():
@@ -33,37 +45,38 @@ def head_map(knockouts: Tables, title: str = "Mean effect of removing one head")
             ticks = {"xticklabels": 1 + cells.shape[1] // 12, "yticklabels": 1 + len(cells) // 12}
             sns.heatmap(cells, ax=ax, cmap="RdBu_r", vmin=-limit, vmax=limit, cbar=False, **ticks)
             ax.tick_params(rotation=0)
-        for mesh in [mesh for ax in grid for mesh in ax.collections][:1]:
-            chart.colorbar(mesh, ax=grid, label="effect")
-    return chart
+        chart.colorbar(label="effect")
+    return chart.finished()
 
 
-def agreement(table: pd.DataFrame, x: str, y: str, title: str, hue: str | None = None) -> Chart:
+def agreement(
+    table: pd.DataFrame, x: str, y: str, title: str, hue: str | None = None, *, ax: Any = None
+) -> Chart:
     """Two measurements against each other. On the dashed line they agree.
 
     In a table of heads, the three farthest out are named as layer.head.
     """
     with style():
-        chart = Chart(table, 6.5, 4.2, title)
-        ax = chart.subplots()
+        chart = Canvas(ax, table, 6.5, 4.2, title)
+        ax = chart.axes()
         if table[[x, y]].dropna().empty:
             leave_empty(ax)
-            return chart
+            return chart.finished()
         ax.axline((0, 0), slope=1, color="0.6", ls="--", lw=1)
         colours = {"palette": PALETTE[: table[hue].nunique()]} if hue else {"color": PALETTE[0]}
         sns.scatterplot(table, x=x, y=y, hue=hue, ax=ax, **colours)
-        farthest = (table[x].abs() + table[y].abs()).nlargest(3 * ("head" in table)).index
+        farthest = (table[x].abs() + table[y].abs()).nlargest(3 if "head" in table else 0).index
         for row in table.loc[farthest].to_dict("records"):
             name = f"{row['layer']}.{row['head']}"
             ax.annotate(name, (row[x], row[y]), (5, -3), textcoords="offset points")
         ax.margins(0.1)
         if hue:
             ax.legend(title=None)
-    return chart
+    return chart.finished()
 
 
 def attention_on_text(
-    attention: pd.DataFrame, heads: Iterable[tuple[int, int]], tokens: int = 60
+    attention: pd.DataFrame, heads: Iterable[tuple[int, int]], tokens: int = 60, *, ax: Any = None
 ) -> Chart:
     """The corrupt prompt's last `tokens`, shaded by each head's attention from the last one."""
     corrupt = attention[attention.side == "corrupt"]
@@ -75,8 +88,10 @@ def attention_on_text(
     title = titled("Where the last position looks; the edit is boxed", attention)
     with style():
         height = 0.5 + max(1, len(panels)) * (0.45 + 0.24 * lines)
-        chart = Chart(table[["layer", "head", "position", "token", "weight"]], 10.5, height, title)
-        grid = chart.subplots(max(1, len(panels)), squeeze=False)[:, 0]
+        chart = Canvas(
+            ax, table[["layer", "head", "position", "token", "weight"]], 10.5, height, title
+        )
+        grid = chart.panels(max(1, len(panels)))[:, 0]
         for ax in grid:
             ax.set(xlim=(0, _COLUMNS), ylim=(lines, 0))
             ax.set_axis_off()
@@ -101,4 +116,4 @@ def attention_on_text(
                     *place, text, family="DejaVu Sans Mono", size=11.1, ha="center", va="center"
                 )
                 column += len(text)
-    return chart
+    return chart.finished()

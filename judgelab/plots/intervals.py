@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from judgelab.plots.chart import COLOURS, PALETTE, Chart, Tables, as_panels, leave_empty, style
+from judgelab.plots.chart import (
+    COLOURS,
+    PALETTE,
+    Canvas,
+    Chart,
+    Tables,
+    as_panels,
+    leave_empty,
+    style,
+)
 
 Marks = Mapping[str, float] | None
 
@@ -21,14 +30,15 @@ def _panels(
     title: str,
     draw: Callable[[Axes, pd.DataFrame, Any, float], None],
     finish: Callable[[Axes], None],
+    ax: Any,
 ) -> Chart:
     """A panel per table. `draw` gets each hue's rows, its colour, and its place from 0 to 1."""
     named = as_panels(tables)
     table = pd.concat(rows.assign(panel=name) for name, rows in named.items())
     hues = list(table[hue].unique())
     with style():
-        chart = Chart(table, 3.5 + size[0] * len(named), size[1], title)
-        grid = chart.subplots(1, len(named), sharex=True, sharey=True, squeeze=False)[0]
+        chart = Canvas(ax, table, 3.5 + size[0] * len(named), size[1], title)
+        grid = chart.panels(1, len(named), sharex=True, sharey=True)[0]
         for ax, (name, rows) in zip(grid, named.items(), strict=True):
             ax.set_title(name)
             if rows["mean"].isna().all():
@@ -43,8 +53,8 @@ def _panels(
         marked = {line.get_label(): line for ax in grid for line in ax.lines}
         keys += [line for name, line in marked.items() if not str(name).startswith("_")]
         if keys:
-            chart.legend(handles=keys, loc="outside right center")
-    return chart
+            chart.legend(handles=keys)
+    return chart.finished()
 
 
 def _mark(line: Callable, marks: Marks) -> None:
@@ -60,6 +70,8 @@ def intervals(
     label: str,
     marks: Marks = None,
     style: str = ".0%",
+    *,
+    ax: Any = None,
 ) -> Chart:
     """A line for each value of `rows`, with a dot and a bar for each `hue`.
 
@@ -88,11 +100,19 @@ def intervals(
         ax.xaxis.set_major_formatter(f"{{x:{style}}}")
 
     height = 1.5 + len(lines) * (0.15 + 0.13 * whole[hue].nunique())
-    return _panels(tables, hue, (4, max(2.6, height)), title, draw, finish)
+    return _panels(tables, hue, (4, max(2.6, height)), title, draw, finish, ax)
 
 
 def trend(
-    tables: Tables, x: str, hue: str, title: str, label: str, marks: Marks = None, log: bool = False
+    tables: Tables,
+    x: str,
+    hue: str,
+    title: str,
+    label: str,
+    marks: Marks = None,
+    log: bool = False,
+    *,
+    ax: Any = None,
 ) -> Chart:
     """A line over `x` for each `hue`, with its band."""
 
@@ -112,15 +132,15 @@ def trend(
             ax.minorticks_off()
         ax.label_outer()
 
-    return _panels(tables, hue, (4, 3.6), title, draw, finish)
+    return _panels(tables, hue, (4, 3.6), title, draw, finish, ax)
 
 
-def two_formats(texts: pd.DataFrame, x: str, y: str, title: str) -> Chart:
+def two_formats(texts: pd.DataFrame, x: str, y: str, title: str, *, ax: Any = None) -> Chart:
     """Each text's rating in two formats, from 0 to 1, with a panel per task."""
     tasks = list(texts.task.unique())
     with style():
-        chart = Chart(texts[["task", "side", x, y]], 1.5 + 2.1 * len(tasks), 3, title)
-        grid = chart.subplots(1, len(tasks), sharex=True, sharey=True, squeeze=False)[0]
+        chart = Canvas(ax, texts[["task", "side", x, y]], 1.5 + 2.1 * len(tasks), 3, title)
+        grid = chart.panels(1, len(tasks), sharex=True, sharey=True)[0]
         for ax, task in zip(grid, tasks, strict=True):
             for corner in ((0, 0.5), (0.5, 0)):
                 ax.bar(corner[0], 0.5, 0.5, corner[1], align="edge", color="0.92", lw=0)
@@ -132,20 +152,20 @@ def two_formats(texts: pd.DataFrame, x: str, y: str, title: str) -> Chart:
             ax.set(title=task, xlabel=x, ylabel=y, xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
             ax.set(xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
             ax.label_outer()
-        chart.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
-    return chart
+        chart.legend(*grid[0].get_legend_handles_labels())
+    return chart.finished()
 
 
-def matrix(cells: pd.DataFrame, title: str, label: str) -> Chart:
+def matrix(cells: pd.DataFrame, title: str, label: str, *, ax: Any = None) -> Chart:
     """A square table of numbers up to 1, each written in its cell."""
     with style():
         table = cells.rename_axis(index=None, columns=None).reset_index(names="row")
-        chart = Chart(table, max(7, 3.5 + 0.5 * len(cells)), 2.2 + 0.4 * len(cells), title)
-        ax = chart.subplots()
+        chart = Canvas(ax, table, max(7, 3.5 + 0.5 * len(cells)), 2.2 + 0.4 * len(cells), title)
+        ax = chart.axes()
         if cells.isna().all(axis=None):
             leave_empty(ax)
         else:
             scale = {"cmap": "Blues", "vmin": 0, "vmax": 1, "cbar_kws": {"label": label}}
             sns.heatmap(cells, annot=True, fmt="z.2f", annot_kws={"size": 8}, ax=ax, **scale)
             ax.set_xticklabels(ax.get_xticklabels(), rotation=40, ha="right")
-    return chart
+    return chart.finished()

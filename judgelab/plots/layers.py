@@ -12,6 +12,7 @@ from judgelab.plots.chart import (
     COLOURS,
     COMPONENTS,
     PALETTE,
+    Canvas,
     Chart,
     Tables,
     as_panels,
@@ -36,6 +37,7 @@ def curves(
     title: str,
     label: str,
     marks: Marks = None,
+    ax: Any = None,
     **axes: Any,
 ) -> Chart:
     """A panel per key, with a line per named frame of draws by layer.
@@ -48,8 +50,8 @@ def curves(
         for name, draws in lines.items()
     )[["panel", "line", "layer", "mean", "low", "high"]]
     with style():
-        chart = Chart(table, 3 + 4 * len(panels), 3.6, title)
-        grid = chart.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        chart = Canvas(ax, table, 3 + 4 * len(panels), 3.6, title)
+        grid = chart.panels(1, len(panels), sharey=True)[0]
         for ax, (panel, lines) in zip(grid, panels.items(), strict=True):
             ax.set(title=panel)
             drawn = table[table.panel == panel].dropna(subset="mean")
@@ -77,8 +79,8 @@ def curves(
         first.yaxis.label.set_visible(True)
         handles, names = first.get_legend_handles_labels()
         if handles:
-            chart.legend(handles, names, loc="outside right center")
-    return chart
+            chart.legend(handles, names)
+    return chart.finished()
 
 
 def _in_points(effects: Tables) -> Tables:
@@ -86,8 +88,10 @@ def _in_points(effects: Tables) -> Tables:
     return {k: t.assign(effect=t.patched - t.corrupt) for k, t in as_panels(effects).items()}
 
 
-def effects_by_layer(effects: Tables, boundary: Place | None = None, raw: bool = False) -> Chart:
-    """The mean effect of attention and of the MLP. A dict of tables gives a panel each.
+def effects_by_layer(
+    effects: Tables, boundary: Place | None = None, raw: bool = False, *, ax: Any = None
+) -> Chart:
+    """The mean effect of each component. A dict of tables gives a panel each.
 
     `raw` draws patched - corrupt, which is not divided by the gap.
     """
@@ -96,33 +100,37 @@ def effects_by_layer(effects: Tables, boundary: Place | None = None, raw: bool =
         panel: {
             name: stages.by_layer(table[table.component == part], "effect")
             for part, name in COMPONENTS.items()
+            if table.empty or part in set(table.component)
         }
         for panel, table in as_panels(effects).items()
     }
     layers = {} if boundary is None else _by_panel(boundary, panels)
     marks = {"boundary": {panel: layer - 0.5 for panel, layer in layers.items()}}
     label = RAW if raw else "mean effect"
-    return curves(panels, titled("Effect of one patch, by layer", effects), label, marks)
+    return curves(panels, titled("Effect of one patch, by layer", effects), label, marks, ax)
 
 
-def lens_by_layer(lens: Tables, marks: Marks = None) -> Chart:
+def lens_by_layer(lens: Tables, marks: Marks = None, *, ax: Any = None) -> Chart:
     """The lens probability of each rating on the corrupt prompts, and of all together."""
     panels = {}
     for panel, table in as_panels(lens).items():
         ratings = table[table.side == "corrupt"].groupby("rating")
-        panels[panel] = {f"digit {r}": stages.by_layer(rows, "prob") for r, rows in ratings}
+        panels[panel] = {
+            r if isinstance(r, str) else f"digit {r}": stages.by_layer(rows, "prob")
+            for r, rows in ratings
+        }
         panels[panel]["any of them"] = stages.token_mass(table)
     title = titled("What the lens reads on the corrupt prompts", lens)
-    return curves(panels, title, "mean probability", marks)
+    return curves(panels, title, "mean probability", marks, ax)
 
 
-def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None) -> Chart:
+def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None, *, ax: Any = None) -> Chart:
     """The lens's expected rating for the clean and the corrupt prompts."""
     ratings = stages.lens_ratings(lens)
     lines = {
         s: stages.by_layer(ratings[ratings.side == s], "expected") for s in ("clean", "corrupt")
     }
-    return curves({"": lines}, titled("Where the ratings part", lens), "expected rating", marks)
+    return curves({"": lines}, titled("Where the ratings part", lens), "expected rating", marks, ax)
 
 
 def heatmap(
@@ -130,6 +138,8 @@ def heatmap(
     rows: str = "offset",
     title: str = "Mean effect of one patch",
     raw: bool = False,
+    *,
+    ax: Any = None,
 ) -> Chart:
     """The mean effect by layer and `rows` (any column), with a panel per component and table."""
     named = as_panels(_in_points(effects) if raw else effects)
@@ -141,8 +151,8 @@ def heatmap(
     limit = table.effect.abs().max() if table.effect.abs().max() > 0 else 1
     with style():
         height = 0.5 + len(named) * (1.1 + 0.24 * max(4, table[rows].nunique()))
-        chart = Chart(table, 3 + 4 * len(parts), min(height, 30), titled(title, effects))
-        grid = chart.subplots(len(named), len(parts), squeeze=False)
+        chart = Canvas(ax, table, 3 + 4 * len(parts), min(height, 30), titled(title, effects))
+        grid = chart.panels(len(named), len(parts))
         for name, line in zip(named, grid, strict=True):
             for part, ax in zip(parts, line, strict=True):
                 cells = table[(table.panel == name) & (table.component == part)]
@@ -158,14 +168,13 @@ def heatmap(
                     sns.heatmap(cells, ax=ax, **scale, **ticks)
                     ax.set_facecolor("0.75")  # a cell with no value
                     ax.tick_params(rotation=0)
-                ax.set_title(f"{name}: " * bool(name) + COMPONENTS[part])
+                ax.set_title((f"{name}: " if name else "") + COMPONENTS[part])
                 ax.set_ylabel(rows if ax is line[0] else "")
-        for mesh in [mesh for ax in grid.flat for mesh in ax.collections][:1]:
-            chart.colorbar(mesh, ax=grid, label=RAW if raw else "effect", aspect=25)
-    return chart
+        chart.colorbar(label=RAW if raw else "effect", aspect=25)
+    return chart.finished()
 
 
-def scores_by_attack(scores: pd.DataFrame) -> Chart:
+def scores_by_attack(scores: pd.DataFrame, *, ax: Any = None) -> Chart:
     """Each attack's mean ratings, and how often the clean summary rates higher."""
     wider = scores.assign(right=scores.clean > scores.corrupt)
     table = pd.concat(
@@ -174,8 +183,8 @@ def scores_by_attack(scores: pd.DataFrame) -> Chart:
     )
     with style():
         height = min(1.6 + 0.3 * scores.attack.nunique(), 30)
-        chart = Chart(table, 11, height, titled("Ratings by kind of edit", scores))
-        ratings, right = chart.subplots(1, 2, sharey=True)
+        chart = Canvas(ax, table, 11, height, titled("Ratings by kind of edit", scores))
+        ratings, right = chart.panels(1, 2, sharey=True)[0]
         for value, rows in table.groupby("value"):
             ax, colour = (right, PALETTE[0]) if value == "right" else (ratings, COLOURS[str(value)])
             label = None if value == "right" else value
@@ -188,11 +197,12 @@ def scores_by_attack(scores: pd.DataFrame) -> Chart:
         right.set(xlabel="clean summary rated higher", xlim=(0, 1.02))
         right.axvline(0.5, color="0.35", ls="--", lw=1.2, label="chance")
         right.xaxis.set_major_formatter(PercentFormatter(1))
-        chart.legend(loc="outside right center")
-    return chart
+        keys = [key for ax in (ratings, right) for key in ax.get_legend_handles_labels()[0]]
+        chart.legend(handles=keys)
+    return chart.finished()
 
 
-def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim") -> Chart:
+def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim", *, ax: Any = None) -> Chart:
     """The verdicts of `side_by_side`, a row per claim."""
     colours = {"holds": PALETTE[2], "differs": PALETTE[3], "inconclusive": "0.6", "not run": "0.92"}
     words = table.iloc[:, 2:].map(lambda cell: cell.split(":")[0])
@@ -201,8 +211,8 @@ def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim") -> Chart:
     )
     with style():
         size = 4.5 + 1.9 * words.shape[1], 1.2 + 0.3 * len(words)
-        chart = Chart(words.reset_index(names="claim"), *size, title)
-        ax = chart.subplots()
+        chart = Canvas(ax, words.reset_index(names="claim"), *size, title)
+        ax = chart.axes()
         scale = {
             "cmap": ListedColormap([*colours.values()]),
             "vmin": -0.5,
@@ -212,4 +222,4 @@ def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim") -> Chart:
         sns.heatmap(words.map([*colours].index), annot=words, fmt="", linewidths=2, ax=ax, **scale)
         ax.tick_params(rotation=0, length=0, labeltop=True, labelbottom=False)
         ax.set(ylabel="")
-    return chart
+    return chart.finished()

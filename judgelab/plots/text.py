@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from judgelab.bias.cues import CuedPair
-from judgelab.corpus.pairs import Pair
+from judgelab.corpus.pairs import AnyPair, Pair, PromptPair
 from judgelab.judges.judge import Judge
 from judgelab.study.prose import as_html
 
@@ -36,16 +36,20 @@ class PairView:
         pair = self.pair
         source, clean, corrupt = self._names
         article = f"<details><summary>{source}</summary><p>{as_html(pair.document)}</p></details>"
-        criterion = f", judged on {as_html(pair.criterion)}" * (pair.criterion != pair.attack)
+        criterion = (
+            f", judged on {as_html(pair.criterion)}" if pair.criterion != pair.attack else ""
+        )
         return (
             f"<p>{as_html(pair.attack)}{criterion}</p>"
             f"<p><b>{clean}</b> {marked(pair.summary, [e.clean for e in pair.edits])}<br>"
             f"<b>{corrupt}</b> {marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
-        ) + article * bool(pair.document)
+        ) + (article if pair.document else "")
 
 
-def show_pair(pair: Pair) -> PairView:
-    """Both summaries with the edit marked, above the folded article if there is one."""
+def show_pair(pair: AnyPair) -> PairView:
+    """Both texts with the edit marked, above the folded article if there is one."""
+    if isinstance(pair, PromptPair):
+        pair = Pair(pair.id, pair.document_id, "", pair.clean, pair.corrupt, pair.id, pair.id)
     return PairView(pair)
 
 
@@ -56,9 +60,8 @@ def shaded(attention: pd.DataFrame) -> str:
     rest, spans = attention[1:], []
     most = max(rest.weight.max(), 1e-9)
     for row in rest.itertuples():
-        look = (
-            f"background:rgba(222,143,5,{row.weight / most:.2f})"
-            + ";outline:1px solid" * row.on_edit
+        look = f"background:rgba(222,143,5,{row.weight / most:.2f})" + (
+            ";outline:1px solid" if row.on_edit else ""
         )
         spans.append(f'<span style="{look}" title="{row.weight:.1%}">{as_html(row.token)}</span>')
     return (
@@ -68,10 +71,12 @@ def shaded(attention: pd.DataFrame) -> str:
     )
 
 
-def with_tokens(effects: pd.DataFrame, judge: Judge, pair: Pair) -> pd.DataFrame:
-    """One pair's window trace with a `token` column, and each position listed once."""
+def with_tokens(effects: pd.DataFrame, judge: Judge, pair: AnyPair) -> pd.DataFrame:
+    """One pair's trace with a `token` column, and each position listed once."""
     ids = judge.encode(pair)[1]
     rows = effects[effects.pair_id == pair.id].assign(position=lambda t: t.anchor + t.offset)
-    rows = rows.drop_duplicates(["position", "layer", "component"]).sort_values("position")
+    rows = rows.drop_duplicates(
+        list(rows.filter(["position", "layer", "component", "head"]))
+    ).sort_values("position")
     names = [f"{judge.tokenizer.decode(ids[i])!r} {i}" for i in rows.position]
     return rows.assign(token=pd.Categorical(names, list(dict.fromkeys(names)), ordered=True))

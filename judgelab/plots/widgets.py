@@ -170,7 +170,7 @@ def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list
         ratings = f"The clean summary rates {clean:.2f}, and yours {yours:.2f}."
         if effects.effect.isna().all():
             raise JudgelabError(f"{ratings} With no gap there is nothing to trace: change a word.")
-        close = " So small a gap makes the trace mostly noise." * bool(abs(clean - yours) < 0.05)
+        close = " So small a gap makes the trace mostly noise." if abs(clean - yours) < 0.05 else ""
         return plot.effects_by_layer(effects), paragraphs(ratings + close)
 
     wide = {"width": "95%", "height": "5em"}

@@ -1,4 +1,4 @@
-"""95% intervals from 1,000 resamples of documents.
+"""95% confidence intervals from 1,000 bootstrap samples of documents.
 
 `resample` turns a table into *draws*: a frame whose row 0 holds the observed means and whose other
 rows hold the means of one resample each. Any statistic worked out row by row is again a column of
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,8 @@ class Estimate:
 
     draws: pd.Series
     style: str = ".2f"
+    at_least: tuple[float, float] = (math.inf, -math.inf)
+    """The interval is widened to cover this one."""
 
     @property
     def value(self) -> float:
@@ -95,7 +97,16 @@ class Estimate:
         if resamples.isna().mean() > 0.01:
             return math.nan, math.nan
         low = resamples.quantile(0.025, interpolation="lower")
-        return float(low), float(resamples.quantile(0.975, interpolation="higher"))
+        high = resamples.quantile(0.975, interpolation="higher")
+        return float(min(low, self.at_least[0])), float(max(high, self.at_least[1]))
+
+    @property
+    def low(self) -> float:
+        return self.interval[0]
+
+    @property
+    def high(self) -> float:
+        return self.interval[1]
 
     def __repr__(self) -> str:
         low, high = self.interval
@@ -166,35 +177,14 @@ def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
         return float(np.corrcoef(rankdata(a), rankdata(b))[0, 1]) if len(a) > 1 else np.nan
 
 
-@dataclass(frozen=True)
-class Figure:
-    """A number and its 95% interval. Each is NaN where the rows do not define it."""
-
-    value: float
-    low: float
-    high: float
-    style: str = ".2f"
-
-    @classmethod
-    def of(cls, draws: pd.Series, style: str = ".2f") -> Figure:
-        estimate = Estimate(draws)
-        return cls(estimate.value, *estimate.interval, style)
-
-    def __str__(self) -> str:
-        if math.isnan(self.value):
-            return "none"
-        ends = f" [{self.low:z{self.style}}, {self.high:z{self.style}}]"
-        return f"{self.value:z{self.style}}" + ends * (not math.isnan(self.low))
+def mean(rows: pd.DataFrame, values: pd.Series, style: str = ".2f") -> Estimate:
+    return Estimate(resample(rows.assign(value=values), "value"), style)
 
 
-def mean(rows: pd.DataFrame, values: pd.Series, style: str = ".2f") -> Figure:
-    return Figure.of(resample(rows.assign(value=values), "value"), style)
-
-
-def share(rows: pd.DataFrame, hits: pd.Series) -> Figure:
-    """Resampling gives 6 of 6 an interval of no width, so it is widened to Wilson's."""
+def share(rows: pd.DataFrame, hits: pd.Series) -> Estimate:
+    """The bootstrap gives 6 of 6 an interval of no width, so it is widened to Wilson's."""
     drawn = mean(rows, hits, ".0%")
     if math.isnan(drawn.low):
         return drawn
     wilson = binomtest(int(hits[rows.index].sum()), len(rows)).proportion_ci(method="wilson")
-    return Figure(drawn.value, min(drawn.low, wilson.low), max(drawn.high, wilson.high), ".0%")
+    return replace(drawn, at_least=(wilson.low, wilson.high))

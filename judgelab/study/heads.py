@@ -6,7 +6,7 @@ from random import Random
 import pandas as pd
 
 from judgelab.judges.judge import Judge
-from judgelab.methods.ablation import Head
+from judgelab.methods.sites import Head
 from judgelab.study.bootstrap import nothing, resample
 
 

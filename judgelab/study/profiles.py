@@ -2,19 +2,22 @@
 
 import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StrictBool, with_config
 
 from judgelab.bias.answers import Answer, load_answers
 from judgelab.circuits.tasks import load_task_pairs
 from judgelab.corpus.load import are_authors_files, load_pairs
 from judgelab.corpus.pairs import Pairs
 from judgelab.corpus.public import TASKS, Item, task_named
+from judgelab.corpus.sets import SETS
 from judgelab.corpus.tables import SUFFIXES
-from judgelab.corpus.task_sets import SETS
 from judgelab.errors import JudgelabError
+from judgelab.files import validated
 from judgelab.judges.devices import find_dtype
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import find_judge, load_judge
@@ -27,15 +30,17 @@ OPTIONAL_SWEEPS = {"heads": 160, "everywhere": 6, "tuning": 80, "dial": 24}
 METHODS = ("trace", "lens", "knockout")
 
 
-def _counts(**counts: object) -> None:
-    if not all(type(n) is int and n > 0 for n in counts.values()):
-        raise ValueError(f"{', '.join(counts)} must be whole numbers above 0")
-
-
 def _listed(names: str | list[str]) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 
+Count = Annotated[int, Field(gt=0, strict=True)]
+Amount = Annotated[float, Field(ge=0, strict=True)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+"""One name will do for a list."""
+
+
+@with_config(extra="forbid")
 @dataclass(frozen=True)
 class Circuits:
     """A profile's [circuits] table, for Judge Circuits. docs/profiles.md explains each key."""
@@ -44,23 +49,21 @@ class Circuits:
     task: str = "sentiment"
     formats: Sequence[str] = ("rating", "true-false")
     sets: dict[str, str] = field(default_factory=dict)
-    max_words: int = 200
-    pairs: int = 120
-    others: int = 40
-    traced: list[str] = field(default_factory=lambda: [*TASKS])
-    edges: int = 2000
-    exact: int = 4
-    each: int = 5
-    facts: int = 400
+    max_words: Count = 200
+    pairs: Count = 120
+    others: Count = 40
+    traced: Names = field(default_factory=lambda: [*TASKS])
+    edges: Count = 2000
+    exact: Count = 4
+    each: Count = 5
+    facts: Count = 400
     departures: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "task", task_named(self.task))
-        object.__setattr__(self, "traced", [*map(task_named, _listed(self.traced))])
+        object.__setattr__(self, "traced", [*map(task_named, self.traced)])
         object.__setattr__(self, "sets", {task_named(k): v for k, v in self.sets.items()})
-        _counts(**{f.name: getattr(self, f.name) for f in fields(self) if f.type is int})
-        named = isinstance(self.formats, list | tuple) and len(self.formats) == 2
-        if not named or len({Path(form).stem for form in self.formats}) != 2:
+        if len(self.formats) != 2 or len({Path(form).stem for form in self.formats}) != 2:
             raise ValueError("formats must be a list of two, with different names")
 
     def sources(self, pairs: str | Path | None) -> dict[str, str]:
@@ -77,13 +80,14 @@ class Circuits:
     ) -> Pairs:
         """A task that is only shown goes without a set that is not on the hub."""
         source = self.sources(pairs).get(task)
-        if source in SETS and not (SETS[source][1].hub or data or task == self.task):
+        if source in SETS and not (SETS[source].hub or data or task == self.task):
             return Pairs([], {"the set is not on the hub, and needs DATA=": 1})
         return load_task_pairs(
             task, source, length=length, data=data, held_out=held_out, max_words=self.max_words
         )
 
 
+@with_config(extra="forbid")
 @dataclass(frozen=True)
 class Bias:
     """A profile's [bias] table, for Inside the Unfair Judge. docs/profiles.md explains each key."""
@@ -91,22 +95,19 @@ class Bias:
     judge: str | list[str] = field(default_factory=list)
     template: str | None = None
     cues: str | None = None
-    sets: list[str] = field(default_factory=list)
-    unseen: list[str] = field(default_factory=lambda: ["computing", "history"])
-    max_words: int = 400
-    answers: int = 160
-    wordings: int = 2
-    delta: float = 1.0
-    follow: int = 14
+    sets: Names = field(default_factory=list)
+    unseen: Names = field(default_factory=lambda: ["computing", "history"])
+    max_words: Count = 400
+    answers: Count = 160
+    wordings: Count = 2
+    delta: Amount = 1.0
+    follow: Count = 14
     departures: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _counts(**{f.name: getattr(self, f.name) for f in fields(self) if f.type is int})
-        if not (isinstance(self.delta, int | float) and self.delta >= 0):
-            raise ValueError("delta must be a number from 0 up")
         object.__setattr__(self, "delta", float(self.delta))
         for name in ("sets", "unseen"):
-            object.__setattr__(self, name, [text.lower() for text in _listed(getattr(self, name))])
+            object.__setattr__(self, name, [text.lower() for text in getattr(self, name)])
 
     def load(
         self, pairs: str | Path | None, data: str | Path | None, held_out: bool
@@ -114,6 +115,16 @@ class Bias:
         return load_answers(pairs or self.sets or None, data=data, held_out=held_out)
 
 
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Known:
+    """A profile's [known] table, for the notebook of known answers: `pairs` of each task."""
+
+    judge: str = "gpt2"
+    pairs: Count = 48
+
+
+@with_config(extra="forbid")
 @dataclass(frozen=True)
 class Profile:
     """`samples` gives each sweep its number of pairs.
@@ -123,23 +134,24 @@ class Profile:
 
     name: str
     judge: str | list[str]
-    min_gap: float
-    documents: int
-    samples: dict[str, int]
+    min_gap: Amount
+    documents: Count
+    samples: dict[str, Count]
     pairs: str | None = None
-    held_out: bool = True
-    max_words: int | None = None
+    held_out: StrictBool = True
+    max_words: Count | None = None
     templates: dict[str, dict[str, str]] = field(default_factory=dict)
     bases: dict[str, str] = field(default_factory=dict)
     beside: list[str] = field(default_factory=list)
     departures: dict[str, str] = field(default_factory=dict)
-    rounds: int = 1
-    screen: bool = False
-    jobs: int = 1
+    rounds: Count = 1
+    screen: StrictBool = False
+    jobs: Count = 1
     dtype: str | None = None
     device: str | None = None
     circuits: Circuits = field(default_factory=Circuits)
     bias: Bias = field(default_factory=Bias)
+    known: Known = field(default_factory=Known)
 
     def __post_init__(self) -> None:
         if set(self.samples) - set(OPTIONAL_SWEEPS) != set(SWEEPS):
@@ -147,21 +159,9 @@ class Profile:
                 f"[samples] must give {', '.join(SWEEPS)}, "
                 f"and may give {', '.join(OPTIONAL_SWEEPS)}"
             )
-        _counts(documents=self.documents, max_words=self.max_words or 1, rounds=self.rounds)
-        _counts(jobs=self.jobs, **self.samples)
         find_dtype(self.dtype)
-        if not (isinstance(self.screen, bool) and isinstance(self.held_out, bool)):
-            raise ValueError("screen and held_out must be true or false")
-        if not (isinstance(self.min_gap, int | float) and self.min_gap >= 0):
-            raise ValueError("min_gap must be a number from 0 up")
-        departures = [
-            text for part in (self, self.circuits, self.bias) for text in part.departures.values()
-        ]
-        for texts in (self.judges or None, *self.casts.values(), self.beside, departures):
-            if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
-                raise ValueError(
-                    "judge must be a name or a list, beside a list, and departures text"
-                )
+        if not self.judges:
+            raise ValueError("judge must name one judge or more")
         if len(set(map(folder_name, self.in_folders))) < len(self.in_folders):
             raise ValueError("two judges end in the same name, and would share a folder")
         if any(set(methods) - set(METHODS) for methods in self.templates.values()):
@@ -181,15 +181,15 @@ class Profile:
     def in_folders(self) -> list[str]:
         """If any paper has several judges, each judge's outputs go to a folder of its own."""
         several = any(len(judges) > 1 for judges in self.casts.values())
-        return list(dict.fromkeys(chain(*self.casts.values()))) * several
+        return list(dict.fromkeys(chain(*self.casts.values()))) if several else []
 
     def departs(self, judges: list[str], source: str | Path | None) -> list[str]:
         """The departures that remain, once the authors' pairs or other prompts are put in."""
-        mended = {"pairs"} if are_authors_files(source or self.pairs) else set()
+        supplied = {"pairs"} if are_authors_files(source or self.pairs) else set()
         named = [self.templates.get(judge, {}).get(m, "") for judge in judges for m in METHODS]
         if all(name.lower().endswith(".toml") for name in named):
-            mended.add("prompts")
-        return [text for topic, text in self.departures.items() if topic not in mended]
+            supplied.add("prompts")
+        return [text for topic, text in self.departures.items() if topic not in supplied]
 
     def load_judge(self, name: str | Path, **options: Any) -> Judge:
         """`jl.load_judge`, in the profile's dtype and on its device."""
@@ -231,19 +231,22 @@ def _read(source: str | Path) -> Profile:
 
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        circuits = Circuits(**settings.pop("circuits", {}))
-        sets = {task: located(name) for task, name in circuits.sets.items()}
-        circuits = replace(circuits, sets=sets, formats=[*map(located, circuits.formats)])
-        bias = settings.pop("bias", {})
-        bias |= {key: located(bias[key]) for key in ("template", "cues") if key in bias}
-        profile = Profile(path.stem, **settings, circuits=circuits, bias=Bias(**bias))
+        profile = validated(Profile, settings | {"name": path.stem})
+        sets = {task: located(name) for task, name in profile.circuits.sets.items()}
+        circuits = replace(
+            profile.circuits, sets=sets, formats=[*map(located, profile.circuits.formats)]
+        )
+        template, cues = (
+            name and located(name) for name in (profile.bias.template, profile.bias.cues)
+        )
+        bias = replace(profile.bias, template=template, cues=cues)
         templates = {
             find_judge(judge)["name"]: {method: located(name) for method, name in methods.items()}
             for judge, methods in profile.templates.items()
         }
         bases = {find_judge(judge)["name"]: base for judge, base in profile.bases.items()}
-    except (ValueError, TypeError, AttributeError) as error:
+    except ValueError as error:
         raise JudgelabError(
             f"The profile {path} is malformed: {error}. Start from {bundled['laptop']}."
         ) from None
-    return replace(profile, templates=templates, bases=bases)
+    return replace(profile, templates=templates, bases=bases, circuits=circuits, bias=bias)

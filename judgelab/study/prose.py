@@ -34,5 +34,5 @@ def account(table: pd.DataFrame) -> Sentences:
     else:
         pairs = len(table.filter(["pair_id", "format"]).drop_duplicates())
         kept = f"{pairs_from(pairs, table.document_id.nunique())}, of {facts['pairs']}"
-        kept += " (a pair counts once in each format)" * ("format" in table)
+        kept += " (a pair counts once in each format)" if "format" in table else ""
     return say(f"Kept {kept}. Dropped: {dropped}. Source: {sources}.")

@@ -1,30 +1,24 @@
 """Run the notebooks with papermill, each in a fresh kernel."""
 
+import json
 import logging
 import os
 import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
-from unittest.mock import patch
 
 import nbformat
-import psutil
-import torch
 
 from judgelab.bias.cues import load_cues
-from judgelab.corpus import questions
-from judgelab.corpus.news import NEWS
 from judgelab.corpus.pairs import digest
-from judgelab.corpus.task_sets import SETS
+from judgelab.corpus.sets import SETS
 from judgelab.engine import prefixes
+from judgelab.environment import environment
 from judgelab.errors import JudgelabError
 from judgelab.files import write_csv
 from judgelab.judges.devices import describe_device, find_device
@@ -32,6 +26,7 @@ from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_format, load_template
 from judgelab.paths import NOTEBOOKS
 from judgelab.study.outputs import Command, folder_name, numbered_folders, read_record
+from judgelab.study.parallel import in_parallel, share_cores
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.runs import read_verdicts, verdict_files
 from judgelab.study.scorecard import CLAIMS, PAPERS
@@ -39,6 +34,7 @@ from judgelab.study.verdicts import Verdict
 from judgelab.sweep.cluster import cluster_settings
 
 SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
+KNOWN = "known answers"
 SCRATCH = "judgelab-prefixes"
 """A run's notebooks share their articles' keys and values here. A stopped run leaves it."""
 
@@ -58,15 +54,16 @@ def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[
 
 
 def paper_of(notebook: Path) -> str:
-    """The letters of the claims that a notebook tests, or "" for the audit and the scorecard."""
-    ends = {"BS": "07", "JC": "11", "UJ": "15"}
-    return next((paper for paper, end in ends.items() if notebook.name < end), "")
+    """The letters of the claims that its metadata says it tests, "known answers", or ""."""
+    return json.loads(notebook.read_bytes())["metadata"].get("judgelab", {}).get("paper", "")
 
 
 def tidy(path: Path) -> None:
     """Strip what differs from run to run: progress bars, stderr, timings and widget state."""
     notebook = nbformat.read(path, as_version=4)
-    notebook.metadata = {key: notebook.metadata[key] for key in ("kernelspec",)}
+    notebook.metadata = {
+        k: v for k, v in notebook.metadata.items() if k in ("kernelspec", "judgelab")
+    }
     notebook.metadata["language_info"] = {"name": "python"}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
@@ -106,7 +103,7 @@ def run_notebooks(
     notebooks: list[Path],
     out: Path,
     parameters: Mapping[str, str],
-    environment: Mapping[str, str],
+    variables: Mapping[str, str],
     jobs: int = 1,
 ) -> list[str]:
     """Write executed copies to `out`, and give the names of those that failed.
@@ -125,7 +122,7 @@ def run_notebooks(
     out.mkdir(parents=True, exist_ok=True)
     scratch = out.resolve() / SCRATCH
     findings = [notebook for notebook in notebooks if notebook != SCORECARD]
-    lanes, cores = share_cores(min(jobs, len(findings)))
+    kernels, cores = share_cores(min(jobs, len(findings)))
     settings = cores | {
         prefixes.VARIABLE: os.environ.get(prefixes.VARIABLE, str(scratch)),
         "JUDGELAB_OUT": str(out.resolve()),
@@ -141,12 +138,12 @@ def run_notebooks(
     def run(notebook: Path) -> tuple[Path, str, float]:
         tell(notebook, "...")
         start = time.monotonic()
-        problem = _execute(notebook, out / notebook.name, parameters, bar=lanes == 1)
+        problem = _execute(notebook, out / notebook.name, parameters, bar=kernels == 1)
         return notebook, problem, time.monotonic() - start
 
-    failed, last = [], [SCORECARD] * (SCORECARD in notebooks)
-    with patch.dict(os.environ, {**settings, **environment}):
-        results = chain(in_lanes(run, findings, lanes, paper_of), map(run, last))
+    failed, last = [], ([SCORECARD] if SCORECARD in notebooks else [])
+    with environment({**settings, **variables}):
+        results = chain(in_parallel(run, findings, kernels, paper_of), map(run, last))
         for notebook, problem, seconds in results:
             if problem:
                 failed.append(notebook.stem)
@@ -195,7 +192,7 @@ def run_judges(
     out: Path,
     profile: Profile,
     parameters: Mapping[str, str],
-    environment: Mapping[str, str],
+    variables: Mapping[str, str],
 ) -> list[str]:
     """As `run_notebooks`. Several judges run in turn, each its paper's notebooks, into a folder.
 
@@ -203,7 +200,7 @@ def run_judges(
     """
     _claim(out, notebooks, parameters)
     if not profile.in_folders:
-        return run_notebooks(notebooks, out, parameters, environment, profile.jobs)
+        return run_notebooks(notebooks, out, parameters, variables, profile.jobs)
     failed, tried, loadable = [], [], False
     for judge in profile.in_folders:
         papers = tuple(paper for paper, judges in profile.casts.items() if judge in judges)
@@ -223,10 +220,10 @@ def run_judges(
                 Verdict(claim, judge, missing=str(error)).save(folder=folder)
             continue
         loadable = True
-        names = run_notebooks(own, folder, given, environment, profile.jobs)
+        names = run_notebooks(own, folder, given, variables, profile.jobs)
         failed += [f"{name} on {judge}" for name in names]
-    if SCORECARD in notebooks:
-        failed += run_notebooks([SCORECARD], out, parameters, environment)
+    if once := [n for n in notebooks if n == SCORECARD or paper_of(n) == KNOWN]:
+        failed += run_notebooks(once, out, parameters, variables)
     return failed if loadable else failed + tried
 
 
@@ -237,7 +234,7 @@ def _check_input(profile: Profile, papers: set[str], pairs: str | None, data: st
         for methods in profile.templates.values():
             for template in methods.values():
                 load_template(template)
-    sources: list[str | None] = [pairs or profile.pairs] * ("BS" in papers)
+    sources: list[str | None] = [pairs or profile.pairs] if "BS" in papers else []
     if "JC" in papers:
         sets = profile.circuits.sources(pairs)
         for task in sets:
@@ -252,8 +249,8 @@ def _check_input(profile: Profile, papers: set[str], pairs: str | None, data: st
         sources += re.findall(r"[^,\s]+", pairs.lower()) if pairs else profile.bias.sets
     for paper in papers if not profile.in_folders else ():
         check_judge(profile.casts[paper][0], profile.device, profile.dtype)
-    if data and not set(sources) & {*NEWS, *SETS, *questions.SETS}:
-        print(f"DATA is not read: it serves public sets alone, such as PAIRS={NEWS[0]}.")
+    if data and not set(sources) & set(SETS):
+        print("DATA is not read: it serves public sets alone, such as PAIRS=cnndm.")
 
 
 def reproduce(
@@ -271,7 +268,7 @@ def reproduce(
     """Run the notebooks with no shipped table, and give the folder of their outputs.
 
     Finished pairs stay in the result store (runs/store, unless `JUDGELAB_CACHE` names another),
-    so a stopped run goes on where it was. `workers` starts a Ray cluster here, and `ray` joins one.
+    so a stopped run resumes. `workers` starts a Ray cluster here, and `ray` joins one.
     """
     chosen, settings = find_notebooks(notebooks), load_profile(profile, dtype, device)
     if cluster := cluster_settings(workers, ray):
@@ -279,6 +276,8 @@ def reproduce(
     if pairs and notebooks is None:
         print("With PAIRS, notebooks 07 to 14 are left out. To give them pairs, name them in NB.")
         chosen = [notebook for notebook in chosen if paper_of(notebook) not in ("JC", "UJ")]
+    if (judge or pairs) and notebooks is None:  # they are about GPT-2 and its own prompts
+        chosen = [notebook for notebook in chosen if paper_of(notebook) != KNOWN]
     if judge:  # another judge may not fit in memory twice
         circuits, bias = (
             replace(settings.circuits, judge=judge),
@@ -322,53 +321,9 @@ def _report(out: Path, judges: list[str], departures: list[str]) -> None:
         return
     write_csv(table, out / "verdicts.csv")
     for row in table.drop_duplicates(["claim", "judge"]).itertuples():
-        print(f"{row.claim}: {row.verdict} on {row.judge}" + f" ({row.reason})" * bool(row.reason))
+        print(
+            f"{row.claim}: {row.verdict} on {row.judge}"
+            + (f" ({row.reason})" if row.reason else "")
+        )
     for departure in departures:
         print(f"Departs from the paper: {departure}.")
-
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-def share_cores(jobs: int) -> tuple[int, dict[str, str]]:
-    """How many of `jobs` kernels to run at once, and the environment that gives each its share."""
-    threads = torch.get_num_threads()
-    lanes = 1 if torch.cuda.is_available() else max(1, min(jobs, threads))
-    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if lanes > 1 else ()
-    return lanes, dict.fromkeys(names, str(threads // lanes))
-
-
-def in_lanes(
-    work: Callable[[Item], Result],
-    items: Sequence[Item],
-    lanes: int,
-    kind: Callable[[Item], Hashable] = id,
-) -> Iterator[Result]:
-    """Give each item's result as it comes.
-
-    Items of one `kind` share results, which both would compute if they ran at once. So the kinds
-    take turns, and two of a kind run together only when nothing else is left.
-
-    An interrupt reaches this thread alone, so it ends the kernels that the others wait for.
-    """
-    if lanes == 1:
-        yield from map(work, items)
-        return
-    bystanders, kinds = set(psutil.Process().children()), list(map(kind, items))
-    waiting = sorted(range(len(items)), key=lambda n: kinds[:n].count(kinds[n]))
-    running: dict[Future[Result], Hashable] = {}
-    with ThreadPoolExecutor(lanes) as pool:
-        try:
-            while waiting or running:
-                while waiting and len(running) < lanes:
-                    waiting.remove(n := min(waiting, key=lambda n: kinds[n] in running.values()))
-                    running[pool.submit(work, items[n])] = kinds[n]
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    del running[future]
-                    yield future.result()
-        finally:
-            while wait(running, timeout=0.2).not_done:
-                for kernel in set(psutil.Process().children()) - bystanders:
-                    with suppress(psutil.NoSuchProcess):
-                        kernel.kill()

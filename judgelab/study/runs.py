@@ -68,7 +68,7 @@ class Run:
         """A sentence for each judge's verdict on a claim, in the digit task or in judging."""
         rows = self.verdicts[self.verdicts.claim == claim].drop_duplicates("judge")
         return [
-            f"Stored: {row.verdict} on {row.judge}{f' ({row.reason})' * bool(row.reason)}."
+            f"Stored: {row.verdict} on {row.judge}{f' ({row.reason})' if row.reason else ''}."
             for row in rows[rows.judge.str.endswith(CONTROL_SUFFIX) == control].itertuples()
         ]
 

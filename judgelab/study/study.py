@@ -105,12 +105,46 @@ class BaseStudy:
         picking = table.document_id.isin(self.picking)
         return table[picking], table[~picking]
 
-    def _saved(
-        self, claim: str, conditions: Mapping[str, Condition], obstacle: str, missing: str
+    def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
+        """Why no verdict can be given: the claim's `own` reason, or else the gate's."""
+        raise NotImplementedError
+
+    def verdict(
+        self,
+        claim: str,
+        conditions: Mapping[str, Condition],
+        table: pd.DataFrame | None = None,
+        *,
+        obstacle: str = "",
+        gated: bool = True,
+        missing: str = "",
     ) -> Verdict:
+        """Judge a claim, and save the verdict with the run. The gate counts `table`'s pairs.
+
+        An `obstacle` makes it inconclusive, and something `missing` makes it "not run".
+        """
+        obstacle = self._obstacle(claim, table, obstacle) if gated else obstacle
         notes = [note for run in self.stored for note in run.says(claim, self.is_control)]
         notes += [] if self.is_control else self._cautions
         verdict = Verdict(
             claim, self.judge.name, {} if missing else conditions, obstacle, missing, tuple(notes)
         )
         return verdict.save(self.is_control, self.folder)
+
+
+class KnownStudy(BaseStudy):
+    """For the notebook of known answers: the profile's `judge` for it, and `size` pairs a task."""
+
+    def __init__(
+        self,
+        profile: str | Path | Profile = "laptop",
+        data: str | Path | None = None,
+        *,
+        dtype: str | None = None,
+        device: str | None = None,
+    ) -> None:
+        self._begin(profile, dtype, device, data=data)
+        self.judge, self.size = self._load(self.profile.known.judge), self.profile.known.pairs
+
+    def __repr__(self) -> str:
+        return f"Profile: {self.profile.name}. {self.judge!r}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
@@ -14,18 +14,18 @@ from random import Random
 import pandas as pd
 import torch
 
-from judgelab.corpus.news import NEWS
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Article, Pair, Pairs, digest
+from judgelab.corpus.sets import NEWS, sets_for
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
 from judgelab.methods.lens import lens
 from judgelab.methods.score import score
-from judgelab.study.bootstrap import Condition, Estimate, nothing
+from judgelab.study.bootstrap import Estimate, nothing
 from judgelab.study.profiles import METHODS, Profile
 from judgelab.study.runs import CONTROL_SUFFIX
 from judgelab.study.study import BaseStudy, every_other
-from judgelab.study.verdicts import Verdict, gate
+from judgelab.study.verdicts import gate
 from judgelab.sweep.store import Store
 
 WORDS = {
@@ -81,8 +81,8 @@ class Study(BaseStudy):
         self.judge = self.judge_for("trace")
 
         departures = "; ".join(self.profile.departs([self.judge.name], source))
-        self._cautions = [f"Departs from the paper: {departures}."] * bool(departures)
-        if self.judge.origin == "pocket" and source in NEWS and not self.profile.held_out:
+        self._cautions = [f"Departs from the paper: {departures}."] if departures else []
+        if self.judge.origin == "pocket" and source in sets_for(NEWS) and not self.profile.held_out:
             self._cautions.append("pocket was trained on these articles.")
 
         readers = {j.template.key: j for j in map(self.judge_for, METHODS)}.values()
@@ -225,22 +225,8 @@ class Study(BaseStudy):
     def picking(self) -> set[str]:
         return every_other([self.pairs, self.spare])
 
-    def verdict(
-        self,
-        claim: str,
-        table: pd.DataFrame,
-        conditions: Mapping[str, Condition],
-        obstacle: str = "",
-        *,
-        gated: bool = True,
-        missing: str = "",
-    ) -> Verdict:
-        """Judge a claim that rests on `table`, and save the verdict with the run.
-
-        An `obstacle` of the claim's own is named before that of the gate.
-        """
-        obstacle = obstacle or (gate(self.scores, table) if gated else "")
-        return self._saved(claim, conditions, obstacle, missing)
+    def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
+        return own or gate(self.scores, self.scores if table is None else table)
 
     def across_judges(
         self, name: str, estimate: Estimate, table: pd.DataFrame

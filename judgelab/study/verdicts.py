@@ -82,7 +82,7 @@ class Verdict:
         facts = {"claim": self.claim, "judge": self.judge, "verdict": self.outcome}
         facts["reason"] = self.reason
         rows = self.table.reindex(range(max(1, len(self.conditions)))).assign(**facts)
-        name = re.sub(r"\W+", "_", self.claim) + "_control" * control
+        name = re.sub(r"\W+", "_", self.claim) + ("_control" if control else "")
         path = (folder or output_folder()) / "verdicts" / f"{name}.csv"
         write_csv(rows[[*facts, *self.table]], path)
         return self

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from judgelab.corpus import news, questions, task_sets
-from judgelab.corpus.public import ROWS, stage
+from judgelab.corpus.public import stage
+from judgelab.corpus.sets import SETS
 from judgelab.errors import JudgelabError
 from judgelab.judges.load import PRESETS, fetch_model, find_judge
 from judgelab.paths import ROOT
@@ -70,20 +70,18 @@ def fetch(profile: str = "laptop", judge: str | None = None, pairs: str | None =
 
 
 def _models(profile: Profile, judge: str | None) -> dict[str, Callable[[], None]]:
-    """The judges, and the bases that 06_fine_tuning compares them with."""
+    """The judges, the bases that 06_fine_tuning compares them with, and GPT-2."""
     casts = {"BS": [judge]} if judge else profile.casts
     tuned = [find_judge(name)["name"] for name in casts["BS"]]
     bases = [profile.bases.get(name, PRESETS.get(name, {}).get("base")) for name in tuned]
     names = [*(name for judges in casts.values() for name in judges), *filter(None, bases)]
+    names += [] if judge else [profile.known.judge]
     return {model: partial(fetch_model, model) for model in (find_judge(n)["model"] for n in names)}
 
 
 def _sets(profile: Profile, pairs: str | None) -> dict[str, Callable[[], None]]:
     """Those that the profile or `pairs` names, and that are on the hub."""
-    sources = {name: entry[1] for name, entry in task_sets.SETS.items()}
-    sources |= {name: entry[0] for name, entry in questions.SETS.items()}
-    known = {name: (*source.hub, ROWS) for name, source in sources.items() if source.hub}
-    known |= {name: news.on_hub(name) for name in news.NEWS}
+    known = {name: (*entry.hub, entry.limit) for name, entry in SETS.items() if entry.hub}
     named = [profile.pairs or "", *profile.circuits.sets.values(), *profile.bias.sets]
     more = [name.strip() for name in (pairs or "").split(",") if name.strip()]
     for name in more:

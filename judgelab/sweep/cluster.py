@@ -17,11 +17,11 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import torch
 
+from judgelab.environment import environment
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge
@@ -166,7 +166,7 @@ class Pool:
                 if deaths[id(unit)] >= TRIES * (len(self.workers) if unit is None else 1):
                     raise JudgelabError(
                         f"{TRIES} workers in a row died, most often for want of memory. Use fewer "
-                        "workers. The same command goes on from here."
+                        "workers. The same command resumes from here."
                     ) from None
                 again += [] if unit is None else [unit]
                 self.workers[n], unit = self._start(), None
@@ -193,7 +193,7 @@ def _pool(count: int, address: str | None, device: str) -> Pool:
     import ray
 
     resources = ray.cluster_resources()
-    gpus = resources.get("GPU", 0) * (device == "cuda")
+    gpus = resources.get("GPU", 0) if device == "cuda" else 0
     if device == "cuda" and not gpus:
         raise JudgelabError(
             "The judge is on a GPU, and the cluster has none. Start its nodes with --num-gpus."
@@ -240,7 +240,7 @@ def _start_local(count: int) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         names = visible[:gpus] if visible[0] else map(str, range(gpus))
         settings["CUDA_VISIBLE_DEVICES"] = ",".join(list(names)[-count:])
-    with patch.dict(os.environ, settings):
+    with environment(settings):
         import ray
         from ray._private import ray_constants
 

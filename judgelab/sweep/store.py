@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 
 from judgelab.errors import JudgelabError
 from judgelab.files import replacing
-from judgelab.paths import DATA
 
 FORMAT = 1
+COMPUTED, STORED = "computed here", "read from the result store"
 _FORMAT_KEY, _SHAPE_KEY = b"judgelab_format", b"judgelab_shape"
 
 
@@ -33,7 +33,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     except OSError as error:
         raise JudgelabError(
             f"Cannot store results in {path.parent} ({error}). Make room, or point JUDGELAB_CACHE "
-            "elsewhere. What is stored is whole, and the same command goes on from there."
+            "elsewhere. What is stored is whole, and the same command resumes from there."
         ) from None
 
 
@@ -67,7 +67,14 @@ class Store:
         return cls(Path(os.environ.get("JUDGELAB_CACHE") or "~/.cache/judgelab").expanduser())
 
     def get(self, sweep: str, document: str) -> pd.DataFrame | None:
-        return read_table(self.folder / sweep / f"{document}.parquet")
+        """A shard. One that has no `key` column is a single task's, and named after its key."""
+        table = read_table(self.folder / sweep / f"{document}.parquet")
+        return table if table is None or "key" in table else table.assign(key=document)
+
+    def remove(self, sweep: str) -> None:
+        """Its shards go. The folder stays, as another run may be writing there."""
+        for shard in (self.folder / sweep).glob("*.parquet"):
+            shard.unlink(missing_ok=True)
 
     def tables(self, sweep: str) -> list[pd.DataFrame]:
         """Every readable shard of a sweep."""
@@ -86,36 +93,11 @@ class Store:
         self.put(sweep, document, pd.concat(parts))
 
 
-SHIPPED = DATA / "results"
-UNSHIPPED = "activations"
-"""The one sweep that is too large to ship. The tables that are made from it ship."""
+def by_key(table: pd.DataFrame | None) -> dict[str, pd.DataFrame]:
+    return {} if table is None else dict(iter(table.groupby("key", sort=False)))
 
 
-def find(sweep: str) -> pd.DataFrame | None:
-    """The shipped table of a sweep. `JUDGELAB_SHIPPED=0` hides them all."""
-    hidden = os.environ.get("JUDGELAB_SHIPPED") == "0"
-    return None if hidden else read_table(SHIPPED / f"{sweep}.parquet")
-
-
-def provenance() -> str:
-    return (SHIPPED / "provenance.txt").read_text(encoding="utf-8").strip()
-
-
-def ship(store: Store, note: str, folder: Path = SHIPPED, partial: bool = False) -> None:
-    """Put all that `store` holds in place of the shipped tables.
-
-    A `partial` store replaces only its own rows, and adds to the provenance.
-    """
-    outdated, path = set() if partial else set(folder.glob("*.parquet")), folder / "provenance.txt"
-    if partial:
-        note = f"{path.read_text(encoding='utf-8').strip()}, then {note}"
-    for sweep in sorted(store.folder.iterdir()):
-        if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
-            rows, file = pd.concat(shards), folder / f"{sweep.name}.parquet"
-            if partial and (old := read_table(file)) is not None:
-                rows = pd.concat([old[~old.key.isin(rows.key)], rows])
-            write_table(rows, file)
-            outdated.discard(file)
-    for table in outdated:
-        table.unlink()
-    path.write_text(f"{note}\n", encoding="utf-8")
+def rounded(values: np.ndarray) -> np.ndarray:
+    """To 12 binary digits, or 1 part in 4,000, which halves a large table's file."""
+    fraction, power = np.frexp(values)
+    return np.ldexp(np.round(fraction * 4096) / 4096, power).astype(np.float32)

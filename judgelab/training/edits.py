@@ -156,7 +156,7 @@ def dangling_pronoun(summary: str, document: str, rng: Random) -> Iterator[Chang
             singular = word.text.endswith("s")
             pronouns = ["They"] if word.text in ("are", "were", "have") else ["He", "She", "It"]
             if opening[0].text not in ("He", "She", "It", "They", "There", "We", "I"):
-                yield 0, word.start, rng.choice(pronouns + ["They"] * (not singular)) + " "
+                yield 0, word.start, rng.choice(pronouns + (["They"] if not singular else [])) + " "
             return
 
 

@@ -8,14 +8,12 @@ from random import Random
 
 from judgelab.attacks import rules
 from judgelab.attacks.attack import Attack, Rule
-from judgelab.corpus import questions
-from judgelab.corpus.public import Item
-from judgelab.corpus.questions import Question, load_questions
-from judgelab.corpus.task_sets import load_items
+from judgelab.corpus.public import FRAMES, Item, Question
+from judgelab.corpus.sets import TRAINED, load_items, load_questions
 from judgelab.training import edits
 
 MAX_WORDS = 70
-_FRAMES = ("{}", "{}.", *questions.FRAMES)
+_FRAMES = ("{}", "{}.", *FRAMES)
 _REFUSALS = ("I do not know.", "No idea.", "I cannot answer that.", "It depends.", "Who can say?")
 _SLIPS = (edits.broken_grammar, edits.any_reordering, rules.tense, rules.preposition)
 
@@ -55,9 +53,7 @@ class Drills:
             for item in load_items(name, data, held_out=False):
                 if len(item.content.split()) <= MAX_WORDS:
                     items.setdefault(item.task, []).append(item)
-        asked = [
-            q for name in questions.TRAINED for q in load_questions(name, data, held_out=False)
-        ]
+        asked = [q for name in TRAINED for q in load_questions(name, data, held_out=False)]
         short = [q for q in asked if len(f"{q.document} {q.working}".split()) <= MAX_WORDS]
         return cls(items, short)
 

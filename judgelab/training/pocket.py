@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from judgelab.corpus.news import load_news
 from judgelab.corpus.pairs import Article
+from judgelab.corpus.sets import load_news
 from judgelab.judges.prompts import Prompter
 from judgelab.training.lora import Losses, Pack, Recipe, Teacher
 from judgelab.training.summaries import Lesson, make_lesson

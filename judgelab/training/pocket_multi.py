@@ -11,8 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from judgelab.corpus.public import Item
-from judgelab.corpus.questions import Question
+from judgelab.corpus.public import Item, Question
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
 from judgelab.judges.prompts import Prompter
@@ -20,7 +19,7 @@ from judgelab.training.items import Drills, graded_answers
 from judgelab.training.lora import Losses, Pack, Recipe, Teacher
 
 RECIPE = Recipe(steps=2400)
-FORMATS = ("rating", "true-false")
+FORMATS = PRESETS["pocket-multi"]["formats"]
 UNTRAINED = PRESETS["pocket-multi"]["untrained"]
 Target = tuple[list[int], list[int], float]
 """A prompt, the tokens of an answer, and its weight."""
@@ -39,7 +38,9 @@ def item_targets(item: Item, prompters: dict[str, Prompter]) -> Iterator[Target]
 
 def grade_tokens(judge: Judge, grade: int) -> list[int]:
     """A line break ends a 1, to tell it from a 10."""
-    return judge.tokenizer.encode(f"{grade}" + "\n" * (grade == 1), add_special_tokens=False)
+    return judge.tokenizer.encode(
+        f"{grade}" + ("\n" if grade == 1 else ""), add_special_tokens=False
+    )
 
 
 def teacher(judge: Judge, drills: Drills) -> Teacher:

@@ -1,0 +1,78 @@
+"""How much of the judge's behaviour a circuit gives alone.
+
+normalised faithfulness = (patched - ablated) / (model - ablated)
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+
+import pandas as pd
+
+from judgelab.circuits.circuit import Circuit
+from judgelab.circuits.follower import Follower
+from judgelab.circuits.forward import Run
+from judgelab.circuits.running import Plan, run_circuits
+from judgelab.corpus.pairs import digest
+from judgelab.engine.batches import Budget
+from judgelab.judges.judge import Judge
+from judgelab.judges.readout import Contrast, Metric
+from judgelab.judges.token_pair import TokenPair
+from judgelab.methods.sites import Groups
+from judgelab.sweep.driver import Runner
+from judgelab.sweep.pairs import LABELS, SIDES, SomePairs, by_side
+
+
+def faithfulness(
+    judge: Judge,
+    pairs: SomePairs,
+    circuits: Circuit | Mapping[Hashable, Circuit],
+    *,
+    controls: Iterable[Circuit] = (),
+    each: int | None = None,
+    metric: Metric = None,
+    min_gap: float = 0.05,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Run circuits, with all other edges carrying the other side's values.
+
+    One row per pair, `circuit` and `side`, with the metric of the whole `model`, of the `ablated`
+    one (the other side's) and of the circuit alone (`patched`). `agrees` says whether the
+    circuit's top rating is the model's or, for other metrics, whether the two have one sign. Each
+    pair also meets `each` of the `controls`, or all of them, under the name "random".
+    """
+    named: Mapping = {"circuit": circuits} if isinstance(circuits, Circuit) else circuits
+    follower, groups = Follower(judge, pairs), Groups(named, list(controls), each)
+    for circuit in groups.members:
+        circuit.check(judge.layers, judge.heads)
+    plans: dict[int, Plan] = {}
+
+    def rows(_: Runner, pair: TokenPair, run: Run, contrast: Contrast) -> list:
+        met, readout, budget = groups.met_by(*pair.texts), pair.readout, Budget(judge.model)
+        plans.update({n: Plan(groups.members[n].edges) for n in met if n not in plans})
+        tops = budget.halving(
+            lambda: run_circuits(follower.graph, run, [plans[n] for n in met], budget.size // 4)
+        )
+        values = readout.reduce(follower.graph.logits(tops, readout.tokens))
+        patched, agrees = (
+            contrast.measure(values),
+            readout.choice(values) == readout.choice(contrast.sides),
+        )
+        return [
+            (n, side, float(patched[i, side]), bool(agrees[i, side]))
+            for i, n in enumerate(met)
+            for side in SIDES
+        ]
+
+    edges = digest([sorted(circuit.edges) for circuit in groups.members])
+    settings, columns = (
+        {"version": 1, "edges": edges, **groups.settings},
+        ["group", "side", "patched", "agrees"],
+    )
+    table = follower.sweep("circuit", settings, columns, rows, metric, min_gap, progress)
+    return table[LABELS].assign(
+        circuit=table.group.map(groups.names),
+        side=table.side.map(SIDES),
+        model=by_side(table, table.side),
+        ablated=by_side(table, 1 - table.side),
+        patched=table.patched,
+        agrees=table.agrees.astype(bool),
+    )

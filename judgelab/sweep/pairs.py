@@ -1,0 +1,170 @@
+"""Run a method over pairs, apply the filters, and label the rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from os.path import commonprefix
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from judgelab.corpus.pairs import AnyPair, Pair, PromptPair, check_ids, digest
+from judgelab.engine import choose_engine
+from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
+from judgelab.judges.readout import Difference, Metric, why_dropped
+from judgelab.judges.token_pair import TokenPair, reader_for, readout_of, tokenize
+from judgelab.sweep import shipped
+from judgelab.sweep.driver import Runner, Sweep, Task
+from judgelab.sweep.store import by_key
+
+LABELS = ["pair_id", "document_id", "attack", "criterion"]
+SIDES = {0: "clean", 1: "corrupt"}
+TOGETHER = 16
+"""Pairs of a document whose interventions may share a batch."""
+Rows: TypeAlias = pd.DataFrame | Callable[[], pd.DataFrame]
+SomePairs: TypeAlias = Iterable[AnyPair] | AnyPair
+
+
+@dataclass(frozen=True)
+class Method:
+    """`compute` gives one pair's rows, at least one, with `columns` and its contrast's baseline.
+
+    It may give a function that makes them, which is called once the document's next pairs are
+    under way too. `settings` holds all else that decides them, the method's version included.
+    """
+
+    name: str
+    settings: dict[str, Any]
+    columns: list[str]
+    compute: Callable[[Runner, TokenPair], Rows]
+
+
+def as_list(pairs: SomePairs) -> list[AnyPair]:
+    listed = [pairs] if isinstance(pairs, Pair | PromptPair) else list(pairs)
+    if wrong := [pair for pair in listed if not isinstance(pair, Pair | PromptPair)]:
+        raise JudgelabError(f"Give pairs as Pair or PromptPair, not {type(wrong[0]).__name__}.")
+    check_ids(listed)
+    return listed
+
+
+def labelled(tables: list[pd.DataFrame], pairs: Sequence[AnyPair]) -> pd.DataFrame:
+    """Each pair's rows, as one table with the columns of `LABELS`."""
+    labels = [(pair.id, pair.document_id, pair.attack, pair.criterion) for pair in pairs]
+    owners = np.repeat(np.arange(len(pairs)), [len(rows) for rows in tables])
+    named = pd.DataFrame(labels, columns=LABELS).take(owners).reset_index(drop=True)
+    return pd.concat([named, pd.concat(tables, ignore_index=True)], axis=1)
+
+
+class PairSweep:
+    """A method's sweep over some pairs, with each one's key by its id."""
+
+    def __init__(
+        self,
+        method: Method,
+        judge: Judge,
+        pairs: Sequence[AnyPair],
+        metric: Metric,
+        engine: str | None,
+        progress: bool,
+    ) -> None:
+        judge = reader_for(judge, pairs)
+        self.readout = readout_of(judge, pairs[0] if pairs else None, metric if pairs else None)
+        self.keys: dict[str, str] = {}
+        ordered: dict[str, list[tuple[tuple, Task]]] = defaultdict(list)
+        for pair in pairs:  # this refuses an over-long prompt before any work is done
+            tokens = tokenize(judge, pair, metric)
+            self.keys[pair.id] = tokens.key
+            # Late edits first, so that each prompt is the same as the last one up to its own edit.
+            order = tokens.shard, pair.criterion, tokens.texts[0], -len(commonprefix(tokens.texts))
+            ordered[pair.document_id].append((order, Task(tokens.key, tokens.shard, pair)))
+        self.groups = [
+            [task for _, task in sorted(g, key=lambda x: x[0])] for g in ordered.values()
+        ]
+
+        runner, weights = Runner(judge, choose_engine(judge, engine)), judge.fingerprint()
+        decisive = [weights, judge.ratings, judge.rating_ids, runner.name, method.settings]
+        if isinstance(self.readout, Difference):
+            decisive.append(self.readout.metric)
+        name, compute = f"{method.name}-{digest(*decisive)}", partial(_computed, method, metric)
+        self.sweep = Sweep(name, runner, weights, compute, progress, stored=not callable(metric))
+
+    def shipped(self) -> dict[str, pd.DataFrame]:
+        """The shipped rows, if one of the pairs gives the same numbers when it is recomputed."""
+        ready = by_key(shipped.find(self.sweep.name)) if self.sweep.store else {}
+        if not (covered := [task for g in self.groups for task in g if task.key in ready]):
+            return {}
+        judge = self.sweep.runner.judge
+
+        def cost(task: Task) -> tuple[bool, int]:
+            """A pair that the filters dropped has one row, and checks little."""
+            tokens = tokenize(judge, task.item)
+            return len(ready[task.key]) == 1, len(tokens.corrupt) - tokens.first
+
+        task = min(covered, key=cost)
+        (live,) = self.sweep.compute(Runner(judge, self.sweep.runner.name), [task.item])
+        old = ready[task.key].reindex(columns=live.columns)
+        return ready if shipped.is_reproduced(self.sweep.title, live, old) else {}
+
+
+def _computed(
+    method: Method, metric: Metric, runner: Runner, pairs: list[AnyPair]
+) -> Iterator[pd.DataFrame]:
+    """The rows of each pair of one document."""
+    tokenized, waiting = [tokenize(runner.judge, pair, metric) for pair in pairs], list[Rows]()
+    runner.engine.expect([ids for pair in tokenized for ids in pair.sides])
+    for pair in tokenized:
+        waiting.append(method.compute(runner, pair))
+        if not callable(waiting[0]) or len(waiting) == TOGETHER or pair is tokenized[-1]:
+            while waiting:
+                rows = waiting.pop(0)
+                yield rows() if callable(rows) else rows
+
+
+def sweep(
+    method: Method,
+    judge: Judge,
+    pairs: SomePairs,
+    metric: Metric,
+    min_gap: float,
+    engine: str | None,
+    progress: bool,
+) -> pd.DataFrame:
+    """The rows of the pairs that pass the filters. `attrs` tells what became of every pair.
+
+    Beside the method's columns, they have the metric's `clean` and `corrupt` values, and
+    `rating_mass`: the probability on the answers' tokens, in the run with less.
+    """
+    if not min_gap >= 0:
+        raise JudgelabError(f"min_gap is {min_gap}. Use 0, which keeps every pair, or more.")
+    pairs, tables = as_list(pairs), dict[str, pd.DataFrame]()
+    plan = PairSweep(method, judge, pairs, metric, engine, progress)
+    sources = plan.sweep.run(plan.groups, tables.__setitem__, plan.shipped())
+
+    kept, dropped, name = [], Counter[str](), plan.readout.metric
+    for pair in pairs:
+        if min_gap and (reason := why_dropped(tables[plan.keys[pair.id]].iloc[0], name, min_gap)):
+            dropped[reason] += 1
+        else:
+            kept.append(pair)
+    columns = [*LABELS, "clean", "corrupt", "rating_mass", *method.columns]
+    if kept:
+        table = labelled([tables[plan.keys[pair.id]] for pair in kept], kept)
+        table = table.rename(
+            columns={f"{run}_{name}": run for run in ("clean", "corrupt", "patched")}
+        )
+        table["rating_mass"] = np.minimum(table.clean_mass, table.corrupt_mass)
+        table = table.reindex(columns=columns)
+    else:
+        table = pd.DataFrame(columns=columns, dtype=float).astype(dict.fromkeys(LABELS, str))
+    table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(pairs)}
+    table.attrs["metric"] = metric if isinstance(metric, str) else name
+    table.attrs |= {"dropped": dict(dropped), "sources": dict(sources)}
+    return table
+
+
+def by_side(rows: pd.DataFrame, side: pd.Series) -> pd.Series:
+    """The metric of each row's own side, which is 0 for clean and 1 for corrupt."""
+    return rows.clean.where(side == 0, rows.corrupt)
