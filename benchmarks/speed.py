@@ -8,17 +8,14 @@ on a sample of sites, where they must give judgelab's results. docs/performance.
 import argparse
 import os
 import statistics
-import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
 from floor import best_rate, in_passes, unavoidable
+from heads import head_patching
 from rivals import TAIL, Expert, Lens, Nnsight, Plain
+from timing import GPU, swept, timed
 
 import judgelab as jl
 from judgelab.judges.interventions import Site
@@ -26,7 +23,6 @@ from judgelab.judges.readout import expected_rating
 from judgelab.judges.template import load_template
 from judgelab.judges.tiny import tiny_tokenizer
 
-GPU = torch.cuda.is_available()
 SWEEPS = {
     "trace last": partial(jl.trace, at="last"),
     "trace window": partial(jl.trace, at="window"),
@@ -64,32 +60,6 @@ def sized_pairs(judge: jl.Judge, tokens: int, count: int, documents: int = 1) ->
             clean, corrupt = judge.encode(pairs[-1])
             assert len(clean) == len(corrupt) == tokens and clean[-TAIL] != corrupt[-TAIL]
     return pairs
-
-
-def timed(work: Callable[[], Any], seconds: float = 3) -> tuple[float, Any]:
-    """The median time, of up to five runs that start within `seconds`, and the result."""
-    times: list[float] = []
-    while sum(times) < seconds and len(times) < 5:
-        start = time.perf_counter()
-        result = work()
-        if GPU:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median_low(times), result
-
-
-def swept(method: Callable, judge: jl.Judge, pairs: list[jl.Pair], **options: Any) -> pd.DataFrame:
-    """With an empty store, and a judge that has tokenised nothing yet."""
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["JUDGELAB_CACHE"] = empty
-        if GPU:  # of 24 GB, one is left for CUDA itself
-            torch.cuda.set_per_process_memory_fraction(
-                min(1.0, 23e9 / torch.cuda.mem_get_info()[1])
-            )
-        table = method(replace(judge), pairs, min_gap=0, progress=False, **options)
-        if GPU:
-            torch.cuda.set_per_process_memory_fraction(1.0)
-        return table
 
 
 def sites_of(table: pd.DataFrame, tokens: int) -> dict[Site, float]:
@@ -202,6 +172,8 @@ def main() -> None:
         judge.model.to("meta")
         judge = llama_shaped(getattr(torch, dtype)) if GPU else jl.load_judge(dtype=dtype)
         rounding(judge)
+    judge.model.to("meta")
+    head_patching()
 
 
 if __name__ == "__main__":

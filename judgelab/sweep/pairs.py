@@ -73,13 +73,15 @@ class PairSweep:
         judge = reader_for(judge, pairs)
         self.readout = readout_of(judge, pairs[0] if pairs else None, metric if pairs else None)
         self.keys: dict[str, str] = {}
-        ordered: dict[str, list[tuple[tuple, Task]]] = defaultdict(list)
-        for pair in pairs:  # this refuses an over-long prompt before any work is done
+        ordered: dict[str | int, list[tuple[tuple, Task]]] = defaultdict(list)
+        for number, pair in enumerate(pairs):  # this refuses an over-long prompt before any work
             tokens = tokenize(judge, pair, metric)
             self.keys[pair.id] = tokens.key
             # Late edits first, so that each prompt is the same as the last one up to its own edit.
             order = tokens.shard, pair.criterion, tokens.texts[0], -len(commonprefix(tokens.texts))
-            ordered[pair.document_id].append((order, Task(tokens.key, tokens.shard, pair)))
+            # Whole prompts are mostly short, and a pass over several costs little more than one.
+            group = number // TOGETHER if isinstance(pair, PromptPair) else pair.document_id
+            ordered[group].append((order, Task(tokens.key, tokens.shard, pair)))
         self.groups = [
             [task for _, task in sorted(g, key=lambda x: x[0])] for g in ordered.values()
         ]

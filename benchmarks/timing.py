@@ -1,0 +1,42 @@
+"""How the benchmarks time a call."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+
+import judgelab as jl
+
+GPU = torch.cuda.is_available()
+
+
+def timed(work: Callable[[], Any], seconds: float = 3) -> tuple[float, Any]:
+    """The median time, of up to five runs that start within `seconds`, and the result."""
+    times: list[float] = []
+    while sum(times) < seconds and len(times) < 5:
+        start = time.perf_counter()
+        result = work()
+        if GPU:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times), result
+
+
+def swept(method: Callable, judge: jl.Judge, pairs: list, **options: Any) -> pd.DataFrame:
+    """With an empty store, and a judge that has tokenised nothing yet."""
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["JUDGELAB_CACHE"] = empty
+        if GPU:  # of 24 GB, one is left for CUDA itself
+            torch.cuda.set_per_process_memory_fraction(
+                min(1.0, 23e9 / torch.cuda.mem_get_info()[1])
+            )
+        table = method(replace(judge), pairs, min_gap=0, progress=False, **options)
+        if GPU:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        return table
