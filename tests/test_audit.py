@@ -138,7 +138,9 @@ def test_detection_is_a_drop_and_the_lowest_score_is_counted_apart(judge):
     ratings = [(5, 4), (5, 4), (5, 1), (4, 4), (3, 5), (1, 1), (1, 2)]
     rows = pd.DataFrame(ratings, columns=["clean_emitted", "corrupt_emitted"]).assign(
         **dict.fromkeys(["pair_id", "document_id", "attack", "criterion"], range(7)),
-        **{"clean_expected": 4.0, "corrupt_expected": 3.5, "clean_mass": 1, "corrupt_mass": 1},
+        clean=4.0,
+        corrupt=3.5,
+        rating_mass=1,
     )
     found = findings.detection(with_outcome(rows, judge))
     assert (found["at_lowest"], found["dropped"], found["rate"].value) == (2, 3, 0.6)
@@ -148,7 +150,7 @@ def test_detection_is_a_drop_and_the_lowest_score_is_counted_apart(judge):
 def test_six_of_six_is_not_certain():
     rows = pd.DataFrame({"document_id": list("abcdef"), "hit": True})
     assert str(jl.share(rows, rows.hit)) == "100% [61%, 100%]"
-    assert str(jl.share(rows[:2], rows.hit)) == "100%"
+    assert str(jl.share(rows[:2], rows.hit)) == "100% [too few documents]"
 
 
 def test_labels_are_set_against_the_unedited_ratings(file, report, tmp_path):

@@ -52,7 +52,10 @@ def test_a_judge_that_fails_good_texts_does_not_pass(tmp_path, rigged):
     record = json.loads((tmp_path / "out/audit.json").read_text())
     counts = [record["detection"][key] for key in ("tested", "dropped", "rated_low", "at_lowest")]
     assert counts == [1, 1, 3, 2] and record["rows_tested"] == 1
-    assert "detects 1 of 1 error: 100%. 1 of 6 rows was tested." in record["sentences"][0]
+    assert (
+        "detects 1 of 1 error: 100% [too few documents]. 1 of 6 rows was tested."
+        in record["sentences"][0]
+    )
 
 
 def test_only_misses_of_well_rated_texts_are_diagnosed(tmp_path, rigged):

@@ -15,7 +15,7 @@ from judgelab.paths import DATA, ROOT
 from judgelab.study import runs
 from judgelab.study.outputs import output_folder
 from judgelab.study.profiles import load_profile
-from judgelab.study.runner import reproduce, run_judges
+from judgelab.study.runner import find_notebooks, reproduce, run_judges
 from judgelab.study.scorecard import CLAIMS, as_markdown
 from judgelab.study.verdicts import MIN_DOCUMENTS, MIN_PAIRS
 
@@ -84,7 +84,7 @@ def test_a_judge_that_does_not_fit_is_not_run(tmp_path, monkeypatch):
     monkeypatch.setattr("judgelab.study.runner.run_notebooks", lambda *a: ran.append(a[2]) or [])
     judges = [str(tmp_path / "huge"), "tiny"]
     profile = replace(load_profile("smoke"), judge=judges)
-    assert run_judges([tmp_path / "01.ipynb"], tmp_path / "run", profile, {}, {}) == []
+    assert run_judges(find_notebooks("01"), tmp_path / "run", profile, {}, {}) == []
     assert ran == [{"judge": "tiny"}]
     verdicts = runs.read_verdicts(tmp_path / "run", judges)
     assert set(verdicts.verdict) == {"not run"} and "does not fit" in verdicts.reason.iloc[0]

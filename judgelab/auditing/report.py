@@ -2,7 +2,7 @@
 
 import base64
 import math
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -116,6 +116,8 @@ def _plain(value: Any) -> Any:
     """What JSON can hold: NaN is null, and a number has six decimals."""
     if isinstance(value, Estimate):
         value = {"value": value.value, "low": value.low, "high": value.high}
+    elif is_dataclass(value):
+        value = vars(value)
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
     if isinstance(value, list):
