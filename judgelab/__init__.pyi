@@ -33,6 +33,7 @@ from .circuits.circuit import Circuit as Circuit
 from .circuits.circuit import find_circuit as find_circuit
 from .circuits.circuit import load_circuit as load_circuit
 from .circuits.faithfulness import faithfulness as faithfulness
+from .circuits.faithfulness import recovered as recovered
 from .circuits.follower import spans as spans
 from .circuits.injection import inject as inject
 from .circuits.knowledge import Fact as Fact
@@ -93,4 +94,5 @@ from .study.summaries import Study as Study
 from .study.verdicts import Verdict as Verdict
 from .study.verdicts import accuracy as accuracy
 from .study.verdicts import against_control as against_control
+from .study.verdicts import floor_or_ceiling as floor_or_ceiling
 from .study.verdicts import gate as gate

@@ -22,12 +22,18 @@ NOISE = np.random.RandomState()
 outcomes = pytest.mark.parametrize("outcome", ["holds", "differs", "inconclusive"])
 
 
+def curve(by_size):
+    rows = pd.DataFrame({"edges": by_size.keys(), "mean": by_size.values()})
+    return rows.assign(low=rows["mean"] - 0.05).merge(FORMATS[["format"]], how="cross")
+
+
 @pytest.fixture
 def study():
     """The sample's 120 sentiment pairs, with scores that pass the gate."""
     NOISE.seed(0)
     study = jl.TaskStudy("smoke")
     study.pairs, study.gated = {"sentiment": PAIRS}, (SCORES, SCORES)
+    study.curve = curve({200: 0.9})
     return study
 
 
@@ -45,6 +51,13 @@ def test_jc1(rules, study, outcome):
     runs = pd.concat([good, good.assign(model=1.0, ablated=3.0, patched=3 - 2 * back)])
     assert rules["jc1"](study, runs).outcome == outcome
     assert rules["jc1"](study, runs.assign(patched=runs.model)).outcome == "differs"
+    study.curve = curve({200: 0.1, 800: 0.9})
+    assert rules["jc1"](study, runs).outcome == outcome
+    study.curve = curve({200: 0.1, 800: 0.72})
+    assert (
+        "no circuit of up to 800 edges is faithful (at best 0.72)"
+        in rules["jc1"](study, runs).reason
+    )
 
 
 def test_jc2(rules, study):
@@ -63,6 +76,8 @@ def test_jc2(rules, study):
     assert outcome([circuit(*middle, late), circuit()], circuit(*middle)) == "inconclusive"
     unsteady = [circuit(*middle, late), circuit(*middle, *early)]
     assert outcome(unsteady, circuit(*middle, other)) == "inconclusive"
+    study.curve = curve({200: 0.1, 800: 0.9})
+    assert outcome([circuit(*middle, late)], circuit(*middle, other)) == "inconclusive"
 
 
 def known(count, evaluator, random):
@@ -88,9 +103,12 @@ def test_jc3(rules, study):
     assert jc3(study, removed(0.5, 1), known(200, 0.5, 1)).outcome == "inconclusive"
     assert jc3(study, removed(0, 1), known(200, 1, 1), "no nodes").reason == "no nodes"
     wrecked = removed(0, 1).assign(corrupt=lambda rows: 0.5 * (rows.group == "evaluator"))
-    found = [jc3(study, wrecked, known(200, 0, 0), most=most).outcome for most in (1, None)]
-    assert found == ["differs", "holds"]
+    assert jc3(study, wrecked, known(200, 0, 0)).outcome == "differs"
+    assert "at the ceiling" in jc3(study, removed(0, 0), known(200, 0, 0)).reason
+    assert "at the floor" in jc3(study, removed(1, 1), known(200, 1, 1)).reason
     assert "knows 199 facts" in jc3(study, removed(0, 1), known(199, 1, 1)).reason
+    study.curve = curve({200: 0.1, 800: 0.9})
+    assert "200-edge circuit is not faithful" in jc3(study, removed(0, 1), known(200, 1, 1)).reason
 
 
 def test_jc4_needs_its_model(rules, study):
@@ -111,10 +129,8 @@ def test_jc5(rules, study, outcome):
     )
     assert rules["jc5"](study, rows, SCORES).outcome == outcome
     mute = rows.assign(rating_mass=0.01)
-    assert [rules["jc5"](study, mute, SCORES, mass=m).outcome for m in (0.5, 0)] == [
-        "differs",
-        outcome,
-    ]
+    assert "under half of the probability" in rules["jc5"](study, mute, SCORES).reason
+    assert "at the floor" in rules["jc5"](study, rows.assign(after=0.1), SCORES).reason
     low = SCORES.assign(clean=SCORES.clean.clip(upper=4))
     assert "0 pairs from 0 documents" in rules["jc5"](study, rows, low).reason
     study.gated = SCORES, SCORES[:0]

@@ -11,6 +11,9 @@ import judgelab as jl
 from judgelab.auditing import diagnosis as misses
 from judgelab.auditing.diagnosis import calibrate, diagnose
 from judgelab.auditing.signals import Fault, Faulty, Signals, signals
+from judgelab.engine import Hooks
+from judgelab.judges.readout import EVERY_LOGIT
+from judgelab.judges.token_pair import tokenize
 
 
 def synthetic(*groups):
@@ -119,3 +122,28 @@ def test_a_planted_fault_equals_hooks_on_the_plain_model(judge, pairs, kind):
 def test_a_faulty_judge_never_gets_the_healthy_ones_signals(judge, pairs):
     healthy, cut = signals(judge, pairs[0]), signals(judge, pairs[0], Fault(cut=True))
     assert np.abs(cut.moves[0, 1]).max() < 1e-4 < np.abs(healthy.moves[0, 1]).max()
+
+
+def test_knocked_out_heads_and_frozen_mlps_equal_patches_on_hooks(judge, pairs):
+    pair = tokenize(judge, pairs[3])  # its corrupt text is the longer
+    hooks, (clean_span, span) = Hooks(judge), pair.content
+    before, after = (hooks.read(ids, 0) for ids in pair.sides)
+    longer = len(pair.corrupt) - len(pair.clean)
+    zeroed = [
+        jl.Intervention(jl.Site(n, "head", p, h), "zero")
+        for n in range(3)
+        for h in range(4)
+        for p in pair.edited
+    ]
+    frozen = [
+        jl.Intervention(jl.Site(n, "mlp", p), "replace", before.at(jl.Site(n, "mlp", p - longer)))
+        for n in (1, 2)
+        for p in range(span.stop, len(pair.corrupt))
+    ]
+    shifts = hooks.shifts(pair.corrupt, [zeroed, frozen], EVERY_LOGIT)
+    assert longer > 0 and shifts.abs().amax(1).min() > 1e-3
+    for fault, shift in zip((Fault(knockout=True), Fault(frozen=(1, 2))), shifts, strict=True):
+        engine = Faulty(judge, fault)
+        clean = engine.read_summary(pair.clean, clean_span)
+        found = engine.read_summary(pair.corrupt, span, pair.edited, clean)
+        assert torch.allclose(found.logits, after.logits + shift, atol=1e-4)

@@ -77,3 +77,11 @@ def test_a_score_needs_no_feature_no_plot_and_no_transformer_lens():
         "import judgelab as jl; jl.score(jl.load_judge('tiny'), jl.load_pairs()[0])"
     )
     assert not loaded & {"transformer_lens", "matplotlib", *(f"judgelab.{f}" for f in FEATURES)}
+
+
+def test_every_public_name_loads():
+    """The modules go first, since loading any other name may import them by the way."""
+    names = ["stages", "heads", "report", *judgelab.__all__]
+    assert "judgelab.study.stages" in loaded_after(
+        f"import judgelab; [getattr(judgelab, name) for name in {names}]"
+    )

@@ -231,3 +231,16 @@ def test_unloading_spares_a_judge_that_was_passed_in(judge, pairs):
     assert own.judge.model.device.type == "meta" != judge.model.device.type
     assert own.of_base(None, pairs)[0].judge.name == "tiny-base"
     assert "no known base" in borrowed.of_base(None, pairs)[1]
+
+
+@pytest.mark.parametrize(
+    ("control", "specific"),
+    [((0.1, 0.2), "true"), ((0.55, 0.6), "true"), ((0.6, 0.9), "false"), ((0.4, 0.9), "unclear")],
+)
+def test_a_claim_that_holds_is_set_against_its_control(study, control, specific):
+    study.verdict("BS1", {"x": spanning(0.7, 0.8).above(0.5)}, GOOD)
+    study.control.verdict("BS1", {"x": spanning(*control).above(0.5)}, gated=False)
+    card = jl.scorecard(jl.find_runs("laptop", judge="tiny"))
+    assert card.specific[0] == specific
+    cell = jl.side_by_side(card).loc["BS1", "this run: tiny"]
+    assert cell.startswith("holds, as does its control: " if specific == "false" else "holds: ")

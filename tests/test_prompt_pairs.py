@@ -224,7 +224,16 @@ def test_the_other_methods_take_prompt_pairs(judge):
             lambda j, p: jl.edge_scores(j, PROMPTS, metric=lambda z: z[0].item(), min_gap=0),
             "needs the metric's gradient",
         ),
-        (lambda j, p: jl.emitted(j, PROMPTS), "no rating to emit"),
+        (lambda j, p: jl.emitted(j, PROMPTS), "no document, summary or rating"),
+        (lambda j, p: jl.Pairs(PROMPTS).articles(), "no document, summary or rating"),
+        (lambda j, p: jl.save_pairs(PROMPTS, "unwritten.jsonl"), "no document, summary or rating"),
+        (
+            lambda j, p: jl.widgets.playground(PROMPTS[0], None, []),
+            "no document, summary or rating",
+        ),
+        (lambda j, p: jl.plot.ratings_by_layer(jl.lens(j, PROMPTS, min_gap=0)), "lens of ratings"),
+        (lambda j, p: jl.attention(j, PROMPTS), "one Pair or PromptPair"),
+        (lambda j, p: jl.score(j, PROMPTS, metric=lambda z: None), "gives one number"),
     ],
 )
 def test_a_mistake_is_named(judge, pairs, call, message):
@@ -274,3 +283,43 @@ def test_every_plot_draws_on_given_axes(judge, pairs):
         assert not figure.get_suptitle() and not figure.legends, name
     with pytest.raises(jl.JudgelabError, match="has 4 panels"):
         jl.plot.heatmap(effects, ax=Figure().subplots(1, 2))
+
+
+def test_a_donor_is_of_another_document_and_the_store_knows_it(judge):
+    def knocked(*documents):
+        pairs = [
+            replace(p, document_id=d) for p, d in zip([*PROMPTS, LONGER], documents, strict=True)
+        ]
+        return jl.knockout(
+            judge, pairs[0], heads=[(1, 1)], ablation="resample", reference=pairs, min_gap=0
+        ).patched[0]
+
+    assert knocked(0, 0, 1) != knocked(0, 1, 0)
+    with pytest.raises(jl.JudgelabError, match="needs another document"):
+        knocked(0, 0, 0)
+
+
+def test_in_16_bits_the_logits_are_multiplied_out_in_float32(judge):
+    judge.model.bfloat16()
+    found = jl.score(judge, PROMPTS[0], metric=lambda logits: logits[7]).clean[0]
+    assert found == pytest.approx(float(plain_logits(judge, PROMPTS[0].clean)[7]), abs=0.1)
+    assert found != float(torch.tensor(found).bfloat16())
+
+
+def test_a_metric_gets_its_own_float32_vector_in_every_method(judge):
+    weights = torch.linspace(-1, 1, 4096)
+
+    def metric(logits):
+        logits[0] = 0
+        return logits @ weights
+
+    edges = jl.edge_scores(judge, PROMPTS, positions=False, metric=metric, min_gap=0)
+    runs = jl.faithfulness(judge, PROMPTS, jl.find_circuit(edges, 10**6), metric=metric, min_gap=0)
+    np.testing.assert_allclose(runs.patched, runs.model, atol=1e-2)
+    assert len(jl.knockout(judge, PROMPTS, "all", top=1, metric=metric, min_gap=0)) == 24
+    assert len(jl.trace(judge, PROMPTS[0], "window", width=np.int64(1), min_gap=0))
+
+
+def test_the_head_picker_takes_a_trace_of_several_components(judge):
+    effects = jl.trace(judge, PROMPTS, components=EVERY, min_gap=0)
+    assert "layer, head" in repr(jl.widgets.head_picker(effects, jl.attention(judge, PROMPTS[0])))

@@ -140,3 +140,11 @@ def test_interrupted_edge_scores_resume_and_leave_only_their_table(judge, cache,
         scored(judge, PROMPTS)
     assert set(scored(judge, PROMPTS).pair_id) == {"one", "two"} and calls == ["run", "stop", "run"]
     assert not list(cache.glob("activations-edges-*/*"))
+
+
+def test_the_whole_graph_with_positions_is_the_model(judge):
+    """Edges across that score exactly 0 still carry the other keys' share of the softmax."""
+    whole = jl.find_circuit(scored(judge, positions=True, top=None), 10**6)
+    rows = jl.faithfulness(judge, PAIR, whole, min_gap=0)
+    assert set(whole.edges) <= set(EVERY) and 0 in whole.edges.values()
+    np.testing.assert_allclose(rows.patched, rows.model, atol=1e-4)

@@ -153,11 +153,14 @@ def diagnose_misses(
     return _kept("diagnosis", judge, pairs, parts, COLUMNS, sorted(missed))
 
 
-def plant_faults(judge: Judge, pairs: Pairs, *, progress: bool = True) -> pd.DataFrame:
+def plant_faults(
+    judge: Judge, pairs: Pairs, *, independent: bool = False, progress: bool = True
+) -> pd.DataFrame:
     """A row for each `fault` and each error that the healthy judge detects, with its `outcome`.
 
     `pairs` holds harmless edits too. Half of the documents give the calibration and the faults'
     directions, and the rows come from the other half. A fault is named by its right diagnosis.
+    The `independent` faults break heads and MLPs, and use none of the diagnosis's directions.
     """
     columns = [*COLUMNS, "fault"]
     if not can_replay(judge.model) or judge.has_user_hooks():
@@ -175,14 +178,25 @@ def plant_faults(judge: Judge, pairs: Pairs, *, progress: bool = True) -> pd.Dat
                 continue
             ids = set(rows.pair_id)
             tested = Pairs(pair for pair in pairs if pair.id in ids)
-            for name, fault in _faults(*gauges).items():
+            for name, fault in (
+                _in_parts(judge) if independent else _along_directions(*gauges)
+            ).items():
                 found = diagnose(signals(judge, tested, fault, progress=progress), calibration)
                 yield found.assign(fault=name)
 
-    return _kept("planted", judge, pairs, parts, columns)
+    return _kept("planted-parts" if independent else "planted", judge, pairs, parts, columns)
 
 
-def _faults(edit: Gauge, end: Gauge) -> dict[str, Fault]:
+def _in_parts(judge: Judge) -> dict[str, Fault]:
+    upper = tuple(range(round(UPPER * judge.layers) - 1, judge.layers))
+    return {
+        NOT_NOTICED: Fault(knockout=True),
+        NOT_ROUTED: Fault(cut=True),
+        NOT_INTEGRATED: Fault(frozen=upper),
+    }
+
+
+def _along_directions(edit: Gauge, end: Gauge) -> dict[str, Fault]:
     layers = len(edit.directions)
     upper = range(round(UPPER * layers) - 1, layers - 1)  # their outputs are the next ones' inputs
     return {

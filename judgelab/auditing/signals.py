@@ -6,7 +6,7 @@
 Both are raw: a missed error has no gap in the rating to divide by.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -37,23 +37,31 @@ class Fault:
     """`within` is removed from a block's output at the summary's tokens.
 
     `after` is removed at every later token, from what the next block gets of that output. With
-    `cut`, no token after the summary attends to it.
+    `cut`, no token after the summary attends to it. With `knockout`, every head is zeroed at the
+    edited tokens and the one after them. The MLPs of the `frozen` layers write after the summary
+    what they do for the clean text.
     """
 
     within: Removals = field(default_factory=dict)
     after: Removals = field(default_factory=dict)
     cut: bool = False
+    knockout: bool = False
+    frozen: tuple[int, ...] = ()
 
 
 class Faulty(Replay):
     def __init__(self, judge: Judge, fault: Fault) -> None:
         super().__init__(judge)
-        self.fault, self._summary = fault, range(0)
+        self.fault, self._summary, self._edit = fault, range(0), list[int]()
+        self._clean: Reading | None = None
         self._prefixes = None  # they would be taken for the sound judge's
 
-    def read_summary(self, ids: list[int], summary: range) -> Reading:
-        """Run a prompt whose summary has these positions, and keep all from there on."""
-        self._summary = summary
+    def read_summary(
+        self, ids: list[int], summary: range, edit: Sequence[int] = (), clean: Reading | None = None
+    ) -> Reading:
+        """Run a prompt whose summary and edit have these positions, and keep all from there on."""
+        self._summary, self._edit, self._clean = summary, list(edit), clean
+        self._length = len(ids)
         if self._tree:  # only its keys and values may serve again
             self._tree = replace(self._tree, rows={})
         self._ids = self._ids[: summary.start]
@@ -68,12 +76,20 @@ class Faulty(Replay):
         distances[distances[:, 0] >= stop, start:stop] = -1
         return AttentionMask(distances)  # so that every query goes by the mask
 
-    def _leaving(self, layer: int, stream: Tensor, stop: int) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(stop - stream.shape[1], stop, device=stream.device)
+    def _leaving(self, layer: int, part: str, out: Tensor, stop: int) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(stop - out.shape[1], stop, device=out.device)
         later = positions >= self._summary.stop
-        inside = (positions >= self._summary.start) & ~later
-        written = _without(stream, self.fault.within.get(layer), inside)
-        return written, _without(written, self.fault.after.get(layer), later)
+        if part == "resid":
+            inside = (positions >= self._summary.start) & ~later
+            written = _without(out, self.fault.within.get(layer), inside)
+            return written, _without(written, self.fault.after.get(layer), later)
+        if part == "head" and self.fault.knockout:
+            out = out * ~torch.isin(positions, positions.new_tensor(self._edit))[:, None, None]
+        if part == "mlp" and layer in self.fault.frozen and self._clean:
+            # The same text follows both summaries, so tokens match by their place from the end.
+            clean, out = self._clean.outputs["mlp"][layer], out.clone()
+            out[:, later] = clean[(positions[later] - self._length).clamp(-len(clean), -1)]
+        return out, out
 
 
 def _without(stream: Tensor, directions: np.ndarray | None, where: Tensor) -> Tensor:
@@ -109,12 +125,21 @@ class _Reader:
 
     def __call__(self, runner: Runner, pair: TokenPair) -> pd.DataFrame:
         (clean, corrupt), spans = pair.prompts, pair.content
-        before, after = (
-            self.faulty.read_summary(prompt.ids, span)
-            if self.fault
-            else runner.engine.read(prompt.ids, span.start)
-            for prompt, span in zip((clean, corrupt), spans, strict=True)
-        )
+        if self.fault:
+            edit = [
+                n
+                for position in pair.edited
+                for n in (position, position + 1)
+                if n < len(pair.corrupt)
+            ]
+            twins = [twin for n in edit if (twin := pair.counterparts[n]) is not None]
+            before = self.faulty.read_summary(clean.ids, spans[0], twins)
+            after = self.faulty.read_summary(corrupt.ids, spans[1], edit, before)
+        else:
+            before, after = (
+                runner.engine.read(ids, span.start)
+                for ids, span in zip(pair.sides, spans, strict=True)
+            )
         # Only the summaries are aligned: what follows them may hold two different rationales.
         matches = counterparts(clean.ids[: spans[0].stop], corrupt.ids[: spans[1].stop])
         matches += [spans[0].stop, spans[0].stop + 1]
@@ -146,7 +171,7 @@ def signals(
     settings: dict = {"version": 1}
     if fault:
         removals = [{n: v.tolist() for n, v in r.items()} for r in (fault.within, fault.after)]
-        settings["fault"] = digest(removals, fault.cut)
+        settings["fault"] = digest(removals, fault.cut, fault.knockout, fault.frozen)
     engine = choose_engine(judge, "replay") if fault else None
     name, columns = f"{UNSHIPPED}-moved", [*EMITTED, "moves"]
     method = Method(name, settings, columns, _Reader(judge, fault))

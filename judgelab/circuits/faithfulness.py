@@ -3,8 +3,10 @@
 normalised faithfulness = (patched - ablated) / (model - ablated)
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from judgelab.circuits.circuit import Circuit
@@ -17,6 +19,7 @@ from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast, Metric
 from judgelab.judges.token_pair import TokenPair
 from judgelab.methods.sites import Groups
+from judgelab.study.bootstrap import resample
 from judgelab.sweep.driver import Runner
 from judgelab.sweep.pairs import LABELS, SIDES, SomePairs, by_side
 
@@ -76,3 +79,13 @@ def faithfulness(
         patched=table.patched,
         agrees=table.agrees.astype(bool),
     )
+
+
+def recovered(runs: pd.DataFrame, by: str | Sequence[str] = ()) -> Any:
+    """Draws of normalised faithfulness, from rows of `faithfulness`.
+
+    It is the share of the summed gap. A mean of each pair's share would be ruled by tiny gaps.
+    """
+    gap = runs.model - runs.ablated
+    rows = runs.assign(gap=gap.abs(), back=np.sign(gap) * (runs.patched - runs.ablated))
+    return resample(rows, "back", by) / resample(rows, "gap", by)

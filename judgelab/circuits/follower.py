@@ -55,8 +55,7 @@ class Follower:
 
     @torch.no_grad()
     def contrast(self, pair: TokenPair, run: Run) -> Contrast:
-        network = self.graph.network
-        return Contrast(pair.readout, *network.answers.logits(network.precise, run.top, None))
+        return Contrast(pair.readout, *self.graph.network.logits(run.top, None))
 
     def counted(self, table: pd.DataFrame) -> pd.DataFrame:
         """A sweep's table, with the pairs of unequal length among the dropped ones."""

@@ -102,7 +102,7 @@ class _Scorer:
 
         sweep = Sweep(name, Runner(judge, "replay"), judge.fingerprint(), self, progress)
         sweep.run(tasks, add)
-        count = min(top, np.count_nonzero(total)) if self.positions else top
+        count = top if top >= len(total) else min(top, np.count_nonzero(total))
         best = np.sort(np.argsort(-np.abs(total), kind="stable")[:count])
         sweep.run(tasks, keep)
         index = pd.MultiIndex.from_product([range(len(pairs)), best], names=["pair", "number"])
@@ -114,6 +114,8 @@ class _Scorer:
         judge = self.follower.judge
         prompts = [(judge.encode(pair), spans(judge, pair)) for pair in pairs]
         settings = {"version": gradient_version(judge), "top": top} | self.settings
+        if top >= Numbering(judge.layers, judge.heads, self.positions).size:
+            settings["zeros"] = True  # an edge that scores 0 can still carry a part of the softmax
         if answers := [
             (pair.answers, pair.foils) for pair in pairs if isinstance(pair, PromptPair)
         ]:
@@ -178,6 +180,10 @@ def edge_scores(
         passed.attrs["sources"] = {source: len(kept)}
     numbers = table.number.unique()
     edges = pd.DataFrame(map(numbering.edge, numbers), numbers, Edge._fields, str)
+    # An edge from a later span to an earlier one has a number, and does not exist.
+    order = {span: n for n, span in enumerate(SPANS)}
+    backward = edges.source.map(order) > edges.target.map(order)
+    table = table[~table.number.isin(edges.index[backward])]
     parts = passed[LABELS].iloc[table.pair], edges.loc[table.number], table.score.astype(float)
     table = pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
     table.attrs = passed.attrs | {"heads": judge.heads}

@@ -11,6 +11,8 @@ import pandas as pd
 
 from judgelab.circuits import forward as graph
 from judgelab.circuits.circuit import Circuit, find_circuit
+from judgelab.circuits.controls import random_circuits
+from judgelab.circuits.faithfulness import faithfulness, recovered
 from judgelab.circuits.knowledge import Fact, load_facts
 from judgelab.circuits.scores import edge_scores
 from judgelab.corpus.pairs import Pair, Pairs, digest
@@ -19,11 +21,13 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
 from judgelab.methods.score import score
+from judgelab.study.bootstrap import summarise
 from judgelab.study.profiles import Profile
 from judgelab.study.study import BaseStudy, every_other
 from judgelab.study.verdicts import accuracy, gate
 
-SIZE = 200
+SIZE, SIZES = 200, (25, 50, 100, 200, 400, 800)
+FAITHFUL = 0.7
 """Edges in a circuit, as in the paper."""
 WEAK = 0.8
 HALVES = ("pick", "test")
@@ -169,6 +173,43 @@ class TaskStudy(BaseStudy):
             )
         return self._edges[key]
 
+    def circuit_runs(self, task: str, form: str) -> pd.DataFrame:
+        """`jl.faithfulness` on the test half, for each of `SIZES`, and for the task's controls."""
+        edges, held_out = self.edges(task, form), self.traceable(self.half("test", task))
+        found: dict = {size: find_circuit(edges, size) for size in SIZES}
+        controls = random_circuits(edges, len(found[SIZE])) if task == self.task else []
+        return faithfulness(
+            self.judges[form],
+            held_out,
+            found,
+            controls=controls,
+            each=self.plan.each,
+            min_gap=self.min_gap,
+        )
+
+    @cached_property
+    def curve(self) -> pd.DataFrame:
+        """The task's faithfulness by `format` and `edges`, with `mean`, `low` and `high`."""
+        runs = self.each(self.circuit_runs, [self.task])
+        sized = runs[runs.circuit != "random"].assign(edges=lambda rows: rows.circuit.astype(int))
+        return summarise(recovered(sized, ["format", "edges"]))
+
+    def unfaithful(self, size: int | None = None) -> str:
+        """Why no claim can rest on the circuits of that size, or of any size, or "" if one can."""
+        for form in self.formats:
+            rows = self.curve[
+                (self.curve.format == form) & self.curve.edges.isin([size] if size else SIZES)
+            ]
+            if not (rows.low > FAITHFUL).any():
+                which = (
+                    f"the {size}-edge circuit is not"
+                    if size
+                    else f"no circuit of up to {SIZES[-1]} edges is"
+                )
+                best = f" (at best {rows['mean'].max():z.2f})" if len(rows) else ""
+                return f"as {form}, {which} faithful{best}"
+        return ""
+
     def evaluator(self, size: int = SIZE) -> Circuit:
         """What the two formats' circuits share, on the picking half of the task."""
         first, second = (find_circuit(self.edges(self.task, form), size) for form in self.formats)
@@ -191,8 +232,7 @@ class TaskStudy(BaseStudy):
 
     def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
         """The gate must pass in both formats, for the pairs that pass the filters too."""
-        obstacle = own
-        scores, passed = self.gated
+        (scores, passed), obstacle = self.gated, own
         if claim in ON_SHARING and all(self.is_trained(self.task, f) for f in self.formats):
             obstacle = f"{self.judge.name} was trained on {self.task} in both formats"
         for form, rows in product(self.formats, [passed] if table is None else [passed, table]):

@@ -16,6 +16,7 @@ from judgelab.corpus.pairs import (
     Pair,
     Pairs,
     UniqueNames,
+    check_texts,
     criterion_named,
     digest,
     usual_criterion,
@@ -218,6 +219,7 @@ def check_target(path: Path, overwrite: bool) -> None:
 def save_pairs(pairs: Pairs, path: str | Path, made_by: str = "", overwrite: bool = False) -> None:
     """Write a file that `load_pairs` reads, whole or not at all. `made_by` goes in each row."""
     path = Path(path).expanduser()
+    check_texts(pairs, "Write a pair file")
     check_target(path, overwrite)
     saved = ({k: v for k, v in asdict(pair).items() if k not in _OF_A_PROMPT} for pair in pairs)
     rows = [json.dumps(row | {"made_by": made_by}) for row in saved]

@@ -108,7 +108,8 @@ class PromptPair:
             if not isinstance(words := getattr(self, name), str):
                 object.__setattr__(self, name, tuple(words) if isinstance(words, Iterable) else ())
         object.__setattr__(self, "id", str(self.id))
-        object.__setattr__(self, "document_id", str(self.document_id or self.id))
+        document = self.id if self.document_id in (None, "") else self.document_id
+        object.__setattr__(self, "document_id", str(document))
         texts = self.clean, self.corrupt, *self.answers, *self.foils
         if not (self.answers and self.foils and all(isinstance(t, str) and t for t in texts)):
             raise JudgelabError(
@@ -127,6 +128,11 @@ class PromptPair:
 
 
 AnyPair = Pair | PromptPair
+
+
+def check_texts(pairs: Iterable[AnyPair], work: str) -> None:
+    if any(isinstance(pair, PromptPair) for pair in pairs):
+        raise JudgelabError(f"{work} with Pairs. A PromptPair has no document, summary or rating.")
 
 
 def check_ids(pairs: Iterable[AnyPair]) -> None:
@@ -176,6 +182,7 @@ class Pairs(Sequence[Pair]):
 
     def articles(self) -> list[Article]:
         """Each document once, with its first clean summary."""
+        check_texts(self, "List articles")
         groups = self.by_document().items()
         return [Article(name, first.document, first.summary) for name, (first, *_) in groups]
 

@@ -13,7 +13,7 @@ from judgelab.engine.attention import AttentionMask, KVCache, Tails
 from judgelab.engine.families import FAMILIES, Rotation
 from judgelab.engine.persistent import Persistent, Places
 from judgelab.engine.products import fast_linear
-from judgelab.judges.devices import to_device
+from judgelab.judges.devices import to_device, widened
 from judgelab.judges.interventions import PARTS, Intervention
 from judgelab.judges.judge import Judge
 
@@ -111,18 +111,12 @@ class Network:
         return block.out_norm(out) if block.out_norm else out
 
     def decode(self, stream: Tensor, tokens: list[int] | None = None) -> Tensor:
-        """Logits of every token or, multiplied out in float32, of `tokens` alone."""
-        normed = self._final_norm(stream)
+        """Logits of `tokens` or of all, multiplied out in float32: 16 bits step by up to 0.125."""
+        normed = widened(self._final_norm(stream))
         if tokens is None:
             return soft_capped(self.model, self._unembed(normed).float())
         rows = self._unembed.weight[to_device(tokens, stream.device)]
         return soft_capped(self.model, F.linear(normed.float(), rows.float()))
-
-    def precise(self, stream: Tensor, _: object = None) -> Tensor:
-        """Logits of every token, and those of the ratings in float32 even for a 16-bit judge."""
-        logits, ratings = self.decode(stream), self.answers.tokens
-        logits[..., to_device(ratings, stream.device)] = self.decode(stream, ratings)
-        return logits
 
     def logits(self, tops: Tensor, tokens: list[int] | None) -> Tensor:
         """Of the answer, from the top stream at a run's last positions."""

@@ -76,7 +76,7 @@ class Replay:
 
     @torch.no_grad()
     def decode(self, stream: Tensor) -> Tensor:
-        return self.network.precise(stream)
+        return self.network.decode(stream)
 
     def shifts(self, ids: list[int], variants: Sequence[Variant], readout: Readout) -> Tensor:
         return self.defer(ids, variants, readout)()
@@ -207,7 +207,7 @@ class Replay:
         *outputs, stream = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
         rows = {node: row for row, node in enumerate(kept)}
         tops = stream[-1][to_device([[rows[node] for node in end] for end in ends], stream.device)]
-        decoded = self.answers.logits(self.network.precise, tops, None)
+        decoded = self.network.logits(tops, None)
         logits = {end[-1]: row for end, row in zip(ends, decoded, strict=True)}
         if self._prefixes and kept[0] > known:
             self._prefixes.save(ids, known, caches)
@@ -232,9 +232,8 @@ class Replay:
         outputs = {part: [stream[:, keep]] if part == "resid" else [] for part in PARTS}
 
         def record(step: int, stream: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-            layer, part, written = step // len(PARTS), PARTS[step % len(PARTS)], out
-            if part == "resid":
-                written, out = self._leaving(layer, out, nodes.stop)
+            layer, part = step // len(PARTS), PARTS[step % len(PARTS)]
+            written, out = self._leaving(layer, part, out, nodes.stop)
             outputs[part].append(written.index_select(1, keep))
             return stream, out
 
@@ -245,6 +244,6 @@ class Replay:
         """A subclass may hide some keys."""
         return mask
 
-    def _leaving(self, layer: int, stream: Tensor, stop: int) -> tuple[Tensor, Tensor]:
-        """A block's output at the nodes up to `stop`, and the next one's input, for a subclass."""
-        return stream, stream
+    def _leaving(self, layer: int, part: str, out: Tensor, stop: int) -> tuple[Tensor, Tensor]:
+        """A part's output at the nodes up to `stop`, as read and as passed on. For a subclass."""
+        return out, out

@@ -18,6 +18,7 @@ clean and corrupt are within 1e-6 of each other, which only `min_gap=0` lets thr
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -146,14 +147,17 @@ class Custom(Readout):
     metric: str = CUSTOM
 
     def reduce(self, logits: Tensor) -> Tensor:
-        numbers = [
-            torch.as_tensor(self.function(run)) for run in logits.reshape(-1, logits.shape[-1])
-        ]
-        if numbers[0].numel() != 1:
+        runs = logits.reshape(-1, logits.shape[-1]).cpu().float()
+        given = [self.function(run.clone()) for run in runs]
+        if (
+            not isinstance(given[0], Tensor | np.ndarray | Real)
+            or torch.as_tensor(given[0]).numel() != 1
+        ):
             raise JudgelabError(
-                f"A metric gives one number for a vector of logits, and yours gave the shape "
-                f"{tuple(numbers[0].shape)}."
+                "A metric gives one number for a vector of logits, and yours gave "
+                f"{getattr(given[0], 'shape', given[0])!r}."
             )
+        numbers = [torch.as_tensor(number).reshape(()) for number in given]
         if logits.requires_grad and not numbers[0].requires_grad:
             raise JudgelabError(
                 "This method needs the metric's gradient. Compute it with torch, and return a "

@@ -20,6 +20,7 @@ from judgelab.judges.readout import Custom, Difference, Metric, Ratings, Readout
 @dataclass(frozen=True, eq=False)
 class TokenPair:
     id: str
+    document_id: str
     prompts: tuple[Prompt, Prompt]
     texts: tuple[str, str]
     """The part of each prompt that holds all differences."""
@@ -80,16 +81,20 @@ class TokenPair:
 
 
 def tokenize(judge: Judge, pair: AnyPair, metric: Metric = None) -> TokenPair:
+    if not isinstance(pair, AnyPair):
+        raise JudgelabError(f"Give one Pair or PromptPair, not a {type(pair).__name__}.")
     prompts = judge.prompts(pair)
     ids = [prompt.ids for prompt in prompts]
     readout = readout_of(judge, pair, metric)
     if isinstance(pair, PromptPair):
         key = digest(ids, pair.answers, pair.foils)
         texts, shard = (pair.clean, pair.corrupt), digest(pair.clean)
-        return TokenPair(pair.id, prompts, texts, readout, key, shard, len(pair.answers))
+        return TokenPair(
+            pair.id, pair.document_id, prompts, texts, readout, key, shard, len(pair.answers)
+        )
     texts = pair.summary, pair.corrupted
     shard = digest(pair.document or pair.summary)
-    return TokenPair(pair.id, prompts, texts, readout, digest(ids, *texts), shard)
+    return TokenPair(pair.id, pair.document_id, prompts, texts, readout, digest(ids, *texts), shard)
 
 
 def readout_of(judge: Judge, pair: AnyPair | None, metric: Metric = None) -> Readout:

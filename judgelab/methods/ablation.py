@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from judgelab.corpus.pairs import digest
+from judgelab.corpus.pairs import AnyPair, digest
 from judgelab.engine.interface import Reading, Variant
 from judgelab.engine.replay import Replay
 from judgelab.errors import JudgelabError
@@ -29,18 +29,34 @@ class Ablation:
     or their output on one such prompt of another document ("resample").
     """
 
-    def __init__(self, judge: Judge, at: str, kind: str, reference: SomePairs) -> None:
+    def __init__(
+        self, judge: Judge, at: str, kind: str, pairs: list[AnyPair], reference: SomePairs | None
+    ) -> None:
         if at not in ("last", "all"):
             raise JudgelabError(f"Use at='last' or 'all', not {at!r}.")
         if kind not in ("zero", "mean", "resample"):
             raise JudgelabError(f"Use ablation='zero', 'mean' or 'resample', not {kind!r}.")
         self.at, self.kind = at, kind
-        used = [] if kind == "zero" else [tokenize(judge, pair) for pair in as_list(reference)]
-        self._prompts = sorted((ids, pair.shard) for pair in used for ids in pair.sides)
+        used = (
+            []
+            if kind == "zero"
+            else [
+                tokenize(judge, pair) for pair in as_list(pairs if reference is None else reference)
+            ]
+        )
+        self._prompts = sorted(
+            (ids, pair.shard, pair.document_id) for pair in used for ids in pair.sides
+        )
         self._means: Tensor | None = None
         self._each: tuple[object, list[Variant]] = None, []
         self.settings = {"at": at, "ablation": kind}
-        self.settings["reference"] = digest([ids for ids, _ in self._prompts])
+        self.settings["reference"] = digest([ids for ids, *_ in self._prompts])
+        if kind == "resample":  # the documents decide which prompts may be a pair's donor
+            documents = {pair.document_id for pair in used}
+            own = [
+                (tokenize(judge, p).key, p.document_id) for p in pairs if p.document_id in documents
+            ]
+            self.settings["documents"] = digest(self._prompts, sorted(own))
 
     def start(self, ids: list[int]) -> int:
         """The first position that it touches."""
@@ -60,7 +76,7 @@ class Ablation:
             if not self._prompts:
                 raise JudgelabError("A mean needs prompts. Give reference= one pair or more.")
             total, count = torch.zeros(()), 0
-            for prompt, _ in self._prompts:
+            for prompt, *_ in self._prompts:
                 outputs = self.read(runner, prompt).outputs["head"]
                 total, count = total + outputs.sum(1, dtype=torch.float32), count + outputs.shape[1]
             self._means = (total / count).to(outputs.dtype)[:, None]
@@ -71,7 +87,11 @@ class Ablation:
 
         Another length is stretched, so that first meets first and last meets last.
         """
-        others = [p for p, shard in self._prompts if shard != pair.shard and p not in pair.sides]
+        others = [
+            prompt
+            for prompt, shard, document in self._prompts
+            if shard != pair.shard and document != pair.document_id and prompt not in pair.sides
+        ]
         if not others:
             raise JudgelabError("Resampling needs another document. Give reference= more pairs.")
         equal = [prompt for prompt in others if len(prompt) == len(pair.corrupt)]
@@ -189,7 +209,7 @@ def score_without(
     """
     pairs, named = as_list(pairs), Groups(groups, list(controls), each)
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
-    removal = Ablation(judge, at, ablation, pairs if reference is None else reference)
+    removal = Ablation(judge, at, ablation, pairs, reference)
     settings = {"version": 1, "groups": lists, **removal.settings, **named.settings}
     method = Method("score-without", settings, _WITHOUT, _Remover(removal, named, lists))
     rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)

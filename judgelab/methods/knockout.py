@@ -101,7 +101,7 @@ def knockout(
     "resample" its output on one of their prompts, from another document.
     """
     pairs, chosen = as_list(pairs), checked_heads(judge, heads)
-    removal = Ablation(judge, at, ablation, pairs if reference is None else reference)
+    removal = Ablation(judge, at, ablation, pairs, reference)
     if not chosen:
         raise JudgelabError("Give heads as a list of one (layer, head) or more, or leave it out.")
     if top < 0:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair, PromptPair
-from judgelab.errors import JudgelabError
+from judgelab.corpus.pairs import Pair, check_texts
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast, Metric
 from judgelab.judges.token_pair import TokenPair
@@ -68,7 +67,6 @@ def emitted(
     drop, it is "at the lowest score".
     """
     listed = as_list(pairs)
-    if any(isinstance(pair, PromptPair) for pair in listed):
-        raise JudgelabError("A PromptPair has no rating to emit. Use score.")
+    check_texts(listed, "Emit ratings")
     method = Method("emitted", {"version": 1}, EMITTED, _emit)
     return with_outcome(sweep(method, judge, listed, None, 0, engine, progress), judge)

@@ -18,7 +18,9 @@ Node = Head | str
 """A head, or a node of a circuit by its name: "a3.5" is the head (3, 5), and "m3" an MLP."""
 
 
-def checked_layers(judge: Judge, layers: Iterable[int] | None) -> list[int]:
+def checked_layers(judge: Judge, layers: Iterable[int] | int | None) -> list[int]:
+    if layers is not None and not isinstance(layers, Iterable):
+        layers = [layers]
     chosen = list(range(judge.layers)) if layers is None else sorted(set(map(int, layers)))
     if not chosen or not set(chosen) <= set(range(judge.layers)):
         raise JudgelabError(f"Choose layers from 0 to {judge.layers - 1}, not {chosen}.")
@@ -83,8 +85,12 @@ class Groups(Generic[Member]):
             raise JudgelabError("Give groups as a dict, such as {'mine': [(0, 1), (2, 3)]}.")
         if self.controls and "random" in self.named:
             raise JudgelabError("The name 'random' is that of the controls. Use another.")
-        if self.each is not None and self.each < 1:
-            raise JudgelabError(f"each is a number of controls: use 1 or more, not {self.each}.")
+        if self.each is not None:
+            object.__setattr__(self, "each", int(self.each))
+            if self.each < 1:
+                raise JudgelabError(
+                    f"each is a number of controls: use 1 or more, not {self.each}."
+                )
 
     @property
     def members(self) -> list[Member]:

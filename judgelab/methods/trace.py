@@ -129,7 +129,7 @@ def trace(
         )
     if not parts or not set(parts) <= set(TRACED):
         raise JudgelabError(f"Choose components from {', '.join(map(repr, TRACED))}, not {parts}.")
-    width = width if at == "window" else 1
+    width = int(width) if at == "window" else 1
     tracer = _Tracer(at, width, checked_layers(judge, layers), parts, float(min_gap))
     columns = [*tracer.columns, "patched", "same_length", "flips"]
     method = Method(f"trace-{at}", {"version": 1, **asdict(tracer)}, columns, tracer)

@@ -22,6 +22,7 @@ from judgelab.plots.chart import (
 )
 from judgelab.study import stages
 from judgelab.study.bootstrap import resample, summarise
+from judgelab.study.scorecard import WITH_CONTROL
 
 RAW = "patched - corrupt"
 Place: TypeAlias = float | Mapping[str, float]
@@ -205,18 +206,19 @@ def scores_by_attack(scores: pd.DataFrame, *, ax: Any = None) -> Chart:
 def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim", *, ax: Any = None) -> Chart:
     """The verdicts of `side_by_side`, a row per claim."""
     colours = {"holds": PALETTE[2], "differs": PALETTE[3], "inconclusive": "0.6", "not run": "0.92"}
+    colours[WITH_CONTROL] = PALETTE[9]
     words = table.iloc[:, 2:].map(lambda cell: cell.split(":")[0])
     words = words.set_axis(table.index + "  " + table.says).rename(
         columns=lambda c: c.replace(": ", "\n")
     )
     with style():
-        size = 4.5 + 1.9 * words.shape[1], 1.2 + 0.3 * len(words)
+        size = 4.5 + 2.2 * words.shape[1], 1.2 + 0.3 * len(words)
         chart = Canvas(ax, words.reset_index(names="claim"), *size, title)
         ax = chart.axes()
         scale = {
             "cmap": ListedColormap([*colours.values()]),
             "vmin": -0.5,
-            "vmax": 3.5,
+            "vmax": len(colours) - 0.5,
             "cbar": False,
         }
         sns.heatmap(words.map([*colours].index), annot=words, fmt="", linewidths=2, ax=ax, **scale)

@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as w
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair
+from judgelab.corpus.pairs import Pair, check_texts
 from judgelab.errors import JudgelabError
 from judgelab.plots import layers as plot
 from judgelab.plots.chart import COLOURS, COMPONENTS, PALETTE, Chart, style, titled
@@ -130,6 +130,7 @@ def lens_picker(lens: pd.DataFrame) -> Picker | Sentences:
 
 def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Sentences:
     """For one head: its knockout's effect by attack, and where it looks in one corrupt prompt."""
+    knockouts = knockouts.dropna(subset="head")
     if (knockouts := knockouts.dropna(subset="effect")).empty:
         return say("No pair passes the filters, so there is nothing to pick.")
     attention = attention[attention.side == "corrupt"]
@@ -161,6 +162,7 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
 
 def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list[str]) -> Picker:
     """Edit the pair's corrupt summary, and see what `trace` makes of it."""
+    check_texts([pair], "Use the playground")
 
     def draw(summary: str, criterion: str) -> Drawn:
         if not summary.strip():

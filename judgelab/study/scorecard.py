@@ -1,5 +1,6 @@
 """Every claim beside its verdict in each run."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from judgelab.study.verdicts import UNSETTLED
 
 CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
 PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits", "UJ": "Inside the Unfair Judge"}
+WITH_CONTROL = "holds, as does its control"
 PROFILES = ("laptop", "small", "paper")
 
 
@@ -31,6 +33,22 @@ def find_runs(profile: str | Path | Profile | None = None, **parameters: object)
     return runs if live.empty else [Run("this run", "computed here", live), *runs]
 
 
+def _specific(rows: pd.DataFrame, judge: str) -> str:
+    """Whether a claim that holds is particular to judging, from its rows in both tasks, or "".
+
+    The judge is clearly ahead if its first condition's interval lies wholly above the control's.
+    """
+    own, control = (rows[rows.judge == name] for name in (judge, judge + CONTROL_SUFFIX))
+    if control.empty or own.verdict.iloc[0] != "holds":
+        return ""
+    own, control = own.iloc[0], control.iloc[0]
+    ends = [re.findall(r"-?[\d.]+", row["ours [95%]"])[1:] for row in (own, control)]
+    ahead = own.needed.startswith("above") and all(ends) and float(ends[0][0]) > float(ends[1][1])
+    if control.verdict == "differs" or (ahead and control.reason in ("", UNSETTLED)):
+        return "true"
+    return "false" if control.verdict == "holds" else "unclear"
+
+
 def scorecard(runs: list[Run]) -> pd.DataFrame:
     """One row per claim, run and judge, with the condition that decides its verdict.
 
@@ -41,13 +59,24 @@ def scorecard(runs: list[Run]) -> pd.DataFrame:
         about = {"claim": claim, "says": facts["says"], "source": facts["source"]}
         about["paper"] = facts.get("paper", "")
         for run in runs:
-            found = run.verdicts.query("claim == @claim")
-            found = found[~found.judge.str.endswith(CONTROL_SUFFIX)]
+            both = run.verdicts.query("claim == @claim")
+            found = both[~both.judge.str.endswith(CONTROL_SUFFIX)]
             urgency = found.condition.map({"refuted": 0, "open": 1}).fillna(2)
             found = found.loc[urgency.sort_values(kind="stable").index].drop_duplicates("judge")
             for row in found.sort_index().to_dict("records") or [{"verdict": "not run"}]:
                 rows.append({**about, "run": run.name, **row})
-    columns = [*about, "run", "judge", "verdict", "reason", "statistic", "ours [95%]", "needed"]
+                rows[-1]["specific"] = _specific(both, row.get("judge", ""))
+    columns = [
+        *about,
+        "run",
+        "judge",
+        "verdict",
+        "specific",
+        "reason",
+        "statistic",
+        "ours [95%]",
+        "needed",
+    ]
     card = pd.DataFrame(rows).reindex(columns=columns).astype(object).fillna("").astype(str)
     card.loc[~card.reason.isin(["", UNSETTLED]), columns[-3:]] = ""  # no figure without the gate
     return card
@@ -57,7 +86,8 @@ def _cell(row: pd.Series) -> str:
     if row.verdict == "not run":
         return row.verdict
     if row.reason in ("", UNSETTLED):
-        return f"{row.verdict}: {row.statistic}, {row['ours [95%]']}"
+        verdict = WITH_CONTROL if row.specific == "false" else row.verdict
+        return f"{verdict}: {row.statistic}, {row['ours [95%]']}"
     return f"{row.verdict}: {row.reason}"
 
 
@@ -89,7 +119,9 @@ def by_paper(card: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def as_markdown(table: pd.DataFrame) -> str:
     """`side_by_side`, for the README."""
-    table = table.reset_index().replace(r"^(holds|differs|inconclusive)", r"**\1**", regex=True)
+    table = table.reset_index().replace(
+        rf"^({WITH_CONTROL}|holds|differs|inconclusive)", r"**\1**", regex=True
+    )
     lines = [["Claim", "Says", "Paper's figure", *table.columns[3:]], ["---"] * table.shape[1]]
     lines += table.replace(r"\|", r"\\|", regex=True).to_numpy().tolist()
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

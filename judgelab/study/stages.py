@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from judgelab.errors import JudgelabError
 from judgelab.study.bootstrap import argmax, nothing, resample
 
 
@@ -57,6 +58,10 @@ def crystallization(lens: pd.DataFrame) -> pd.Series:
 
 def lens_ratings(lens: pd.DataFrame) -> pd.DataFrame:
     """For each prompt and layer, the `expected` and the `top` rating among the rating tokens."""
+    if any(isinstance(rating, str) for rating in lens.rating.unique()):
+        raise JudgelabError(
+            "This needs a lens of ratings, not of words. Plot it with lens_by_layer."
+        )
     keys = ["document_id", "pair_id", "side", "layer"]
     sums = lens.assign(weighted=lens.rating * lens.prob).groupby(keys)[["weighted", "prob"]].sum()
     top = lens.sort_values("prob", kind="stable").groupby(keys).rating.last()

@@ -41,6 +41,15 @@ def too_few(table: pd.DataFrame) -> str:
     return ""
 
 
+def floor_or_ceiling(treated: pd.Series, random: pd.Series, what: str) -> str:
+    """Why draws of two shares cannot be told apart, or "" if they can."""
+    both = treated.iloc[0], random.iloc[0]
+    for end, is_there in ("floor", max(both) < 0.05), ("ceiling", min(both) > 0.95):
+        if is_there:
+            return f"{what} is at the {end}, and so is its random control"
+    return ""
+
+
 @dataclass(frozen=True, repr=False)
 class Verdict:
     """`obstacle` is a failed gate, and `missing` says what a claim needs that was not loaded.
