@@ -1,5 +1,6 @@
 """The diagnosis on signals whose truth is known, and the planted faults against plain hooks."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 
 import judgelab as jl
 from judgelab.auditing import diagnosis as misses
-from judgelab.auditing.diagnosis import calibrate, diagnose
+from judgelab.auditing.diagnosis import calibrate, caution, diagnose
 from judgelab.auditing.signals import Fault, Faulty, Signals, signals
 from judgelab.engine import Hooks
 from judgelab.judges.readout import EVERY_LOGIT
 from judgelab.judges.token_pair import tokenize
+from judgelab.paths import ROOT
 
 
 def synthetic(*groups):
@@ -147,3 +149,9 @@ def test_knocked_out_heads_and_frozen_mlps_equal_patches_on_hooks(judge, pairs):
         clean = engine.read_summary(pair.clean, clean_span)
         found = engine.read_summary(pair.corrupt, span, pair.edited, clean)
         assert torch.allclose(found.logits, after.logits + shift, atol=1e-4)
+
+
+def test_the_report_and_the_manual_give_the_figure_of_the_shipped_test():
+    figure = re.search(r"experimental: .* named (\d+%) rightly", caution())[1]
+    for page in "README.md", "docs/audit.md":
+        assert f"names {figure} " in (ROOT / page).read_text(encoding="utf-8")

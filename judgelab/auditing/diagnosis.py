@@ -23,7 +23,7 @@ from judgelab.methods.score import DETECTED, MISSED
 from judgelab.study.bootstrap import auc
 from judgelab.study.study import every_other
 from judgelab.sweep.pairs import LABELS
-from judgelab.sweep.shipped import witnessed_table
+from judgelab.sweep.shipped import SHIPPED, witnessed_table
 
 NOT_NOTICED, NOT_ROUTED, NOT_INTEGRATED = "not noticed", "not routed", "not integrated"
 UNDETERMINED = "undetermined"
@@ -123,6 +123,8 @@ CALIBRATING, FOLDS = 60, 10
 """The most documents to calibrate on. Each of them is diagnosed without its own fold."""
 UPPER = 0.7
 """The depth from which layers are upper ones."""
+TRUSTED = 0.7
+"""The share of independent faults to name rightly, or else the diagnosis is experimental."""
 COLUMNS = [*LABELS, "outcome", "at_edit", "at_end", "diagnosis", "reason"]
 
 
@@ -185,6 +187,19 @@ def plant_faults(
                 yield found.assign(fault=name)
 
     return _kept("planted-parts" if independent else "planted", judge, pairs, parts, columns)
+
+
+def caution() -> str:
+    """What a report must say of the diagnosis, from the shipped test on independent faults."""
+    rows = pd.concat(map(pd.read_parquet, SHIPPED.glob("planted-parts-*.parquet")))
+    misses = rows[rows.outcome == MISSED]
+    right = (misses.diagnosis == misses.fault).groupby(misses.fault).mean()
+    if right.mean() >= TRUSTED:
+        return ""
+    return (
+        f"This diagnosis is experimental: of the faults that we planted in pocket, it named "
+        f"{right.mean():.0%} rightly, and {right.min():.0%} of those that were {right.idxmin()}."
+    )
 
 
 def _in_parts(judge: Judge) -> dict[str, Fault]:

@@ -11,6 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from judgelab import plot
+from judgelab.auditing.diagnosis import caution
 from judgelab.auditing.findings import Findings, counted
 from judgelab.auditing.sentences import LOW_MASS, sentences, warnings_of
 from judgelab.corpus.edits import find_edits
@@ -65,7 +66,16 @@ def as_page(found: Findings) -> str:
     source = (DATA / "report.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page.filters |= {"picture": _picture, "percent": "{:.0%}".format, "counted": counted}
-    helpers = [detection_chart, cue_chart, stage_charts, account, _sides, sentences, warnings_of]
+    helpers = [
+        detection_chart,
+        cue_chart,
+        stage_charts,
+        account,
+        _sides,
+        sentences,
+        warnings_of,
+        caution,
+    ]
     return page.from_string(source).render(
         {helper.__name__.strip("_"): helper for helper in helpers},
         found=found,

@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from judgelab.auditing.audit import NO_ERROR, NOT_ENGLISH
-from judgelab.auditing.diagnosis import UNDETERMINED
+from judgelab.auditing.diagnosis import UNDETERMINED, caution
 from judgelab.auditing.findings import Findings, counted
 from judgelab.auditing.sheet import Entry
 from judgelab.judges.devices import dtype_name
@@ -176,4 +176,8 @@ def _on_diagnoses(found: Findings) -> str:
     told = [f"{n:,} {name}" for name, n in found.diagnoses.items() if n]
     reasons = found.audit.diagnoses.reason[found.audit.diagnoses.diagnosis == UNDETERMINED]
     why = f" (most often because {reasons.mode()[0]})" if len(reasons) else ""
-    return f"Inside the judge, its misses are: {', '.join(told)}{why}." if told else ""
+    return (
+        f"Inside the judge, its misses are: {', '.join(told)}{why}. {caution()}".strip()
+        if told
+        else ""
+    )
