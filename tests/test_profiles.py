@@ -63,7 +63,7 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
     assert verdicts.verdict["BS8", "themis and prometheus"] == "inconclusive"
     assert "llama-3-8b orders" in verdicts.reason["BS4", "themis"]
     assert verdicts.verdict["BS4", "prometheus"] == "not run"
-    assert "knows 0 facts" in verdicts.reason["JC4", "gemma-3-12b"]
+    assert "circuit is not faithful" in verdicts.reason["JC4", "gemma-3-12b"]
     unrun = verdicts.loc["JC1"].query("verdict == 'not run'")
     assert list(unrun.index) == ["gemma-3-27b", "llama-3.1-8b", "qwen2.5-14b", "qwen2.5-7b"]
     graders = {"gemma-3-12b": "inconclusive", "llama-3.1-8b": "not run", "qwen3-14b": "not run"}
@@ -238,9 +238,10 @@ def test_unloading_spares_a_judge_that_was_passed_in(judge, pairs):
     [((0.1, 0.2), "true"), ((0.55, 0.6), "true"), ((0.6, 0.9), "false"), ((0.4, 0.9), "unclear")],
 )
 def test_a_claim_that_holds_is_set_against_its_control(study, control, specific):
-    study.verdict("BS1", {"x": spanning(0.7, 0.8).above(0.5)}, GOOD)
-    study.control.verdict("BS1", {"x": spanning(*control).above(0.5)}, gated=False)
+    own = study.verdict("BS1", {"x": spanning(0.7, 0.8).above(0.5)}, GOOD)
+    other = study.control.verdict("BS1", {"x": spanning(*control).above(0.5)}, gated=False)
     card = jl.scorecard(jl.find_runs("laptop", judge="tiny"))
     assert card.specific[0] == specific
+    assert ("is not particular" in jl.against_control(own, other)) == (specific == "false")
     cell = jl.side_by_side(card).loc["BS1", "this run: tiny"]
     assert cell.startswith("holds, as does its control: " if specific == "false" else "holds: ")

@@ -106,9 +106,17 @@ class Verdict:
         return f"<p><b>{as_html(repr(self))}</b></p>{rows if self.conditions else ''}{notes}"
 
 
+def _is_ahead(judging: Verdict, control: Verdict) -> bool:
+    """Whether the first condition's interval lies wholly above the control's."""
+    own, other = (next(iter(verdict.conditions.values())) for verdict in (judging, control))
+    return own.wanted.startswith("above") and own.estimate.low > other.estimate.high
+
+
 def against_control(judging: Verdict, control: Verdict) -> str:
     """Whether a claim's pattern is particular to judging, from its verdict on both tasks."""
-    if judging.outcome == control.outcome == "holds":
+    if judging.outcome == control.outcome == "holds" and _is_ahead(judging, control):
+        finding = "clearly stronger in judging, though it holds with no judging in the task too"
+    elif judging.outcome == control.outcome == "holds":
         finding = "not particular to judging: it holds with no judging in the task too"
     elif (judging.outcome, control.outcome) == ("holds", "differs"):
         finding = "particular to judging, as far as this control can tell: it fails there"
