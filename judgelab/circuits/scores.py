@@ -85,12 +85,14 @@ class _Scorer:
 
     def strongest(self, pairs: list[AnyPair], top: int, name: str, progress: bool) -> pd.DataFrame:
         """All pairs' scores wait in the store until their mean shows which edges to keep."""
-        judge, groups, keys = self.follower.judge, dict[str, dict[str, Task]](), []
-        for pair in pairs:
-            keys.append(key := tokenize(judge, pair).key)
-            if keys.count(key) == 1:
-                groups.setdefault(pair.document_id, {})[key] = Task(key, key, pair)
-        tasks, counts = [list(group.values()) for group in groups.values()], Counter(keys)
+        judge = self.follower.judge
+        keys = [tokenize(judge, pair).key for pair in pairs]
+        groups, counts = dict[str, list[Task]](), Counter[str]()
+        for key, pair in zip(keys, pairs, strict=True):
+            counts[key] += 1
+            if counts[key] == 1:
+                groups.setdefault(pair.document_id, []).append(Task(key, key, pair))
+        tasks = list(groups.values())
         total = np.zeros(Numbering(judge.layers, judge.heads, self.positions).size)
         kept: dict[str, np.ndarray] = {}
 
