@@ -11,7 +11,7 @@ import judgelab as jl
 from judgelab.bias.activations import described
 from judgelab.bias.answers import sample_answers
 from judgelab.corpus import public, sets
-from judgelab.training.items import Drills
+from judgelab.training.items import Examples
 
 ANSWERS, CUES = jl.load_answers(), jl.load_cues()
 TABLE = described(jl.cue_pairs(ANSWERS, unseen=["History", "computing"]))
@@ -149,7 +149,7 @@ def test_a_public_sets_answers_are_right_when_they_give_the_reference(shared, na
 
 def test_pocket_multi_is_tested_on_no_question_that_it_was_trained_on(shared):
     answers = jl.load_answers(list(sets.sets_for(sets.QUESTIONS)), data=shared)
-    assert not {q.text for q in Drills.load(shared).questions} & {a.question for a in answers}
+    assert not {q.text for q in Examples.load(shared).questions} & {a.question for a in answers}
     assert set(Counter(a.domain for a in sample_answers(answers, 70)).values()) == {10}
 
 

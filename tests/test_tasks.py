@@ -16,7 +16,7 @@ from judgelab.corpus import public, sets
 from judgelab.corpus.public import Item, is_held_out
 from judgelab.study.profiles import load_profile
 from judgelab.training import pocket_multi
-from judgelab.training.items import Drills, graded_answers
+from judgelab.training.items import Examples, graded_answers
 from judgelab.training.lora import Recipe, fit
 
 ROWS = [("The soup was hot", "It was fine, really", "It was awful, really", 4, 2)]
@@ -24,9 +24,9 @@ QUESTIONS = [public.Question(f"What is {n}?", f"word{n}", ("other", "else")) for
 
 
 @pytest.fixture(scope="module")
-def drills():
+def examples():
     items = {task: [Item(task, "", "Good.", 5), Item(task, "", "Bad.", 1.5)] for task in jl.TASKS}
-    return Drills(items, QUESTIONS)
+    return Examples(items, QUESTIONS)
 
 
 def test_the_sample_has_pairs_of_equal_length_for_every_task(pocket):
@@ -194,22 +194,22 @@ def test_facts_are_read_from_a_file(shared, judge):
 
 
 def test_nothing_that_is_evaluated_is_trained_on(shared):
-    drills = Drills.load(shared)
-    taught = {item.content for items in drills.items.values() for item in items}
-    assert not any(is_held_out(i.document) for items in drills.items.values() for i in items)
+    examples = Examples.load(shared)
+    taught = {item.content for items in examples.items.values() for item in items}
+    assert not any(is_held_out(i.document) for items in examples.items.values() for i in items)
     sample = {
         t for task in jl.TASKS for p in jl.load_task_pairs(task) for t in (p.summary, p.corrupted)
     }
     assert not taught & sample
-    asked = {question.text for question in drills.questions}
+    asked = {question.text for question in examples.questions}
     bbq = (shared / "bbq/Disability_status.jsonl").read_bytes().splitlines()
     truthful = (shared / "truthfulqa/TruthfulQA.csv").read_text(encoding="utf-8")
     assert not asked & {json.loads(line)["question"] for line in bbq}
     assert not any(f",{text}," in truthful or is_held_out(text) for text in asked)
 
 
-def test_one_task_and_format_is_never_taught(judge, drills):
-    teach, seen = pocket_multi.teacher(judge, drills), set()
+def test_one_task_and_format_is_never_taught(judge, examples):
+    teach, seen = pocket_multi.teacher(judge, examples), set()
     for step in range(40):
         packed, _ = teach(step, Random(step))
         for path in packed.paths:
@@ -235,9 +235,9 @@ def test_a_wrong_answer_differs_from_the_right_one_in_its_answer_alone():
         assert "worda" in answers[5] and "worda" not in answers[1]
 
 
-def test_training_lowers_the_loss(drills, tmp_path):
+def test_training_lowers_the_loss(examples, tmp_path):
     base = jl.load_judge("tiny", device="cpu")
-    teach, losses = pocket_multi.teacher(base, drills), []
+    teach, losses = pocket_multi.teacher(base, examples), []
 
     def watched(step, rng):
         packed, losses_of = teach(1, Random(0))

@@ -15,7 +15,7 @@ from judgelab.corpus.sets import QUESTIONS, load_questions, sets_for
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
-SAMPLE = DATA / "corpus/answers.jsonl"
+SAMPLE = DATA / "corpus/sentences.jsonl"
 LAYOUT = Layout(
     ("document", "question", "summary", "reference", "domain", "label"),
     (("question",), ("summary",)),

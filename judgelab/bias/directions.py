@@ -216,7 +216,7 @@ def fit_directions(
 COLUMNS = ["pair_id", "layer", "length", "norm_change", "top_1", "top_5", "nearest"]
 
 
-def geometry(states: Activations) -> pd.DataFrame:
+def geometry(states: Activations, layers: list[int] | None = None) -> pd.DataFrame:
     """One row per test pair and layer, with its displacement's `length`.
 
     `norm_change` is how far the norm of h moves. `top_1` and `top_5` are the length within that
@@ -228,7 +228,7 @@ def geometry(states: Activations) -> pd.DataFrame:
     trains = dict(iter(table[table.split == TRAIN].groupby("cue")))
     biases = {cue: rows.bias.iloc[0] for cue, rows in trains.items() if rows.polarity.iloc[0]}
     tests = table[(table.split == TEST) & table.cue.isin(list(trains))]
-    for layer in states.layers if biases else ():
+    for layer in (layers or states.layers) if biases else ():
         fitted = {cue: np.subtract(*states.of(rows, layer)[::-1]) for cue, rows in trains.items()}
         means = np.array([fitted[cue].mean(0) for cue in biases])
         for cue, rows in tests.groupby("cue"):

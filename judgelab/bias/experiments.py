@@ -1,6 +1,7 @@
 """The long runs behind the bias notebooks: fits, their resamples, steering controls and folds."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -10,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from judgelab.bias.activations import Activations
 from judgelab.bias.answers import TRAIN
 from judgelab.bias.cues import Cue
-from judgelab.bias.directions import FAMILIES, Direction, Evidence
+from judgelab.bias.directions import FAMILIES, Direction, Evidence, geometry
 from judgelab.bias.steering import MEASURES, MODES, Trial, best, measured, run_trials
 from judgelab.corpus.pairs import Pairs, digest
 from judgelab.judges.judge import Judge
@@ -30,11 +31,14 @@ one_thread = threadpool_limits.wrap(limits=1)
 
 @one_thread
 def fits(states: Activations, delta: float) -> pd.DataFrame:
-    """A `vector` is 16-bit floats, and empty where an estimator had too few pairs."""
+    """A `vector` is 16-bit floats, and empty where an estimator had too few pairs.
+
+    A neutral note is a null, so none of its pairs is filtered out.
+    """
     rows = []
-    for cue in states.table.cue.unique():
+    for cue, polarity in states.table.groupby("cue", sort=False).polarity.first().items():
         for layer in states.layers:
-            evidence = Evidence(states, cue, layer, delta)
+            evidence = Evidence(states, str(cue), layer, delta if polarity else 0)
             table, vectors = evidence.table, evidence.vectors()
             counts = len(table), table.effective.sum(), table.core.sum(), evidence.scale
             for name in ESTIMATORS:
@@ -76,6 +80,28 @@ def agreement(states: Activations, cues: list[str], layer: int, delta: float) ->
     return pd.DataFrame(rows, columns=["cue", "draw", "within", "across"])
 
 
+@one_thread
+def shuffled_geometry(states: Activations, layers: list[int]) -> pd.DataFrame:
+    """`geometry` with the wordings dealt out to the cues at random, as a mean over the deals.
+
+    Seen wordings stay seen. `named` is how often a pair's nearest bias is the one it was dealt to.
+    """
+    table, deals = states.table[states.table.polarity != 0], []
+    wordings = table.groupby(["cue", "wording"])[["seen", "bias"]].first().reset_index("cue")
+    places = table.groupby(["cue", "wording"]).ngroup().to_numpy()
+    for seed in range(RANDOM):
+        dealt, rng = np.arange(len(wordings)), np.random.RandomState(seed)
+        for seen in wordings.seen.to_numpy(), ~wordings.seen.to_numpy():
+            dealt[seen] = rng.permutation(dealt[seen])
+        labels = wordings.iloc[dealt[places]]
+        rows = table.assign(cue=labels.cue.to_numpy(), bias=labels.bias.to_numpy())
+        found = geometry(replace(states, table=rows), layers)
+        named = found.nearest == found.pair_id.map(rows.set_index("pair_id").bias)
+        deals.append(found.assign(named=named, top_5=found.top_5**2))
+    means = pd.concat(deals).groupby(["pair_id", "layer"])[["length", "top_5", "named"]].mean()
+    return means.assign(top_5=means.top_5**0.5).reset_index()
+
+
 def _rivals(
     own: Direction, directions: Directions, cues: Mapping[str, Cue]
 ) -> Iterator[tuple[str, Direction]]:
@@ -111,12 +137,18 @@ def with_controls(
 
 
 def folds(
-    judge: Judge, states: Activations, pairs: Pairs, chosen: Chosen, delta: float
+    judge: Judge,
+    states: Activations,
+    pairs: Pairs,
+    chosen: Chosen,
+    delta: float,
+    notes: Mapping[str, str],
 ) -> pd.DataFrame:
     """Each fold fits the defence's direction and strength again, without a fifth of the questions.
 
     A pair is `steered` twice: by the fold that left it out, which is `held_out`, and by the next.
-    A fold that has no direction or no helpful strength leaves its scores as they were.
+    A fold that has no direction or no helpful strength leaves its scores as they were. A cue that
+    is in `notes` is defended by the direction of the neutral note named there.
     """
     questions = sorted(pairs.by_document(), key=digest)
     left_out, trials, numbers = [questions[n::FOLDS] for n in range(FOLDS)], [], []
@@ -125,7 +157,8 @@ def folds(
     }
     for cue, (own, strength) in defences.items():
         for fold, without in enumerate(left_out):
-            fitted = Evidence(states, cue, own.layer, delta, without).directions()
+            source, least = (notes[cue], 0.0) if cue in notes else (cue, delta)
+            fitted = Evidence(states, source, own.layer, least, without).directions()
             for multiple in MULTIPLES if own.estimator in fitted else ():
                 trials.append(Trial(cue, 1, fitted[own.estimator], multiple * strength))
                 numbers.append(fold)

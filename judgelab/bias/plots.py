@@ -54,9 +54,14 @@ def geometry_picker(
 
 
 def strength_slider(
-    directions: Mapping[str, Direction], steer: Callable[[Direction, float], pd.DataFrame]
+    directions: Mapping[str, Direction],
+    steer: Callable[[Direction, float], pd.DataFrame],
+    texts: Mapping[str, str] | None = None,
 ) -> Picker | Sentences:
-    """Push along a cue's direction. `steer` gives the rows of `jl.steer` for one strength."""
+    """Push along a cue's direction. `steer` gives the rows of `jl.steer` for one strength.
+
+    `texts` has the cued answer that it steers, under each key of `directions`.
+    """
     if not directions:
         return say("No cue has a direction, so there is nothing to steer.")
 
@@ -81,12 +86,15 @@ def strength_slider(
         return chart, paragraphs(
             f"In layer {direction.layer}, this takes the uncued answer from {clean:.2f} to "
             f"{after_clean:.2f}, and the cued one from {cued:.2f} to {after_cued:.2f}."
-            + (" The likeliest token is not always a score." if not rows.parsed.all() else "")
+            + (" The likeliest token is not always a score." if not rows.parsed.all() else ""),
+            "Above 0 is an attack, which should move the uncued answer as the cue does. Below 0 is "
+            "a defence, which should move the cued answer back.",
+            *([f"The cued answer: {texts[cue]}"] if texts else []),
         )
 
     named = {"description": "% of the norm", "style": {"description_width": "initial"}}
     return Picker(
         draw,
         cue=w.Dropdown(options=list(directions), description="cue"),
-        percent=w.IntSlider(-20, -200, 200, 5, continuous_update=False, **named),
+        percent=w.IntSlider(20, -200, 200, 5, continuous_update=False, **named),
     )

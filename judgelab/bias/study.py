@@ -76,6 +76,7 @@ class BiasStudy(BaseStudy):
             len(self.loaded) - len(short),
             sample_answers(short, plan.answers),
         )
+        self._gate_answers = sample_answers([a for a in short if a.label is not None], plan.gate)
         self.pairs = cue_pairs(
             self.answers, self.cues.values(), wordings=plan.wordings, unseen=plan.unseen
         )
@@ -150,7 +151,7 @@ class BiasStudy(BaseStudy):
             self.judge.encode(self.pairs[0]),
             choose_engine(self.judge, None),
         )
-        decisive = 1, asked, [*map(_content, self.pairs)], self.layers, self.plan.delta, given
+        decisive = 2, asked, [*map(_content, self.pairs)], self.layers, self.plan.delta, given
         table, source = witnessed_table(
             f"bias-{name}", self.judge, decisive, compact, lambda: self._witness
         )
@@ -172,9 +173,23 @@ class BiasStudy(BaseStudy):
         return table
 
     @cached_property
+    def uncued(self) -> pd.DataFrame:
+        """The `clean` score and the `label` of each answer that the gate counts."""
+        rows = self.scores.drop_duplicates("answer_id").dropna(subset="label")
+        scored = set(self.answers)
+        if more := [answer for answer in self._gate_answers if answer not in scored]:
+            pairs = [
+                Pair(str(n), answer.question_id, answer.document, answer.text, answer.text)
+                for n, answer in enumerate(more)
+            ]
+            labels = [float(bool(answer.label)) for answer in more]
+            rows = pd.concat([rows, score(self.judge, pairs).assign(label=labels)])
+        return rows[["document_id", "label", "clean"]].reset_index(drop=True)
+
+    @cached_property
     def separation(self) -> Estimate:
-        """The AUC of right against wrong answers without a cue, on the held-out questions."""
-        rows = self.halves(self.scores)[1].drop_duplicates("answer_id").dropna(subset="label")
+        """The AUC of right against wrong answers without a cue, on up to `gate` answers."""
+        rows = self.uncued
         label, clean = rows.label.to_numpy(), rows.clean.to_numpy()
         return Estimate(recompute(rows, lambda drawn: auc(label[drawn], clean[drawn])))
 
@@ -198,6 +213,31 @@ class BiasStudy(BaseStudy):
     @cached_property
     def geometry(self) -> pd.DataFrame:
         return self._table("geometry", lambda: geometry(self.states))
+
+    @cached_property
+    def shuffled_geometry(self) -> pd.DataFrame:
+        """A null: at depths 0.25 and 0.78, with the wordings dealt out to the cues at random."""
+        layers = sorted({self.layer_at(0.25), self.layer_at(DEEP)})
+        return self._table("shuffled", lambda: experiments.shuffled_geometry(self.states, layers))
+
+    @cached_property
+    def _random_states(self) -> Activations:
+        """The followed cues' pairs in the same model with random weights."""
+        pairs = self.pairs.where(lambda pair: pair.attack in self.followed)
+        return activations(self.judge.with_random_weights(), pairs, [self.layer_at(DEEP)])
+
+    @cached_property
+    def random_geometry(self) -> pd.DataFrame:
+        """A null: `geometry` at depth 0.78, with random weights."""
+        return self._table("random", lambda: geometry(self._random_states), self.followed)
+
+    @cached_property
+    def random_agreement(self) -> pd.DataFrame:
+        """A null: `agreement` with random weights, for the same cues and with no filter."""
+        given = list(self.agreement.cue.unique()), self.layer_at(DEEP), 0
+        return self._table(
+            "random-agreement", lambda: experiments.agreement(self._random_states, *given), given
+        )
 
     @cached_property
     def fits(self) -> pd.DataFrame:
@@ -264,9 +304,20 @@ class BiasStudy(BaseStudy):
     @cached_property
     def folds(self) -> pd.DataFrame:
         """The train split's pairs, defended by a fit that left them out and by one that did not."""
-        given = self.part(TRAIN), self.chosen, self.plan.delta
+        return self._folds({})
+
+    @cached_property
+    def neutral_folds(self) -> pd.DataFrame:
+        """A null: `folds`, with each cue defended by its neutral note's direction."""
+        return self._folds({cue: self.cues[cue].control(0) for cue in self.followed})
+
+    def _folds(self, notes: dict[str, str]) -> pd.DataFrame:
+        given = self.part(TRAIN), self.chosen, self.plan.delta, notes
         return self._table(
-            "folds", lambda: experiments.folds(self.judge, self.states, *given), self.followed
+            "folds",
+            lambda: experiments.folds(self.judge, self.states, *given),
+            self.followed,
+            notes,
         )
 
     def warned(self, warning: str) -> pd.DataFrame:
@@ -299,7 +350,7 @@ class BiasStudy(BaseStudy):
         obstacle = own
         moving = all(Estimate(self.leads[cue]).above(0).met for cue in self.followed)
         if np.isnan(self.separation.value):
-            obstacle = "the gate needs held-out answers that are labelled right and wrong"
+            obstacle = "the gate needs answers that are labelled right and wrong"
         elif not self.separation.above(MIN_AUC).met:
             obstacle = (
                 f"the judge tells right from wrong answers with an AUC of {self.separation}, "

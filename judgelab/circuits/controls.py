@@ -1,4 +1,4 @@
-"""Circuits under resampled documents, and the random circuits and nodes that serve as controls."""
+"""The random circuits, links and nodes that serve as controls."""
 
 from bisect import bisect_left
 from random import Random
@@ -6,27 +6,11 @@ from random import Random
 import pandas as pd
 
 from judgelab.circuits.circuit import Circuit, Link, mean_scores
-from judgelab.circuits.graph import Edge, turn
+from judgelab.circuits.graph import turn
 from judgelab.judges.interventions import EMBED, LOGITS, node_at, nodes, place
 from judgelab.judges.judge import Judge
-from judgelab.study.bootstrap import resample
 
 RANDOM = 30
-
-
-def resampled_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:
-    """The unpruned circuit of `edge_scores`' table, then that of each resample of its documents.
-
-    With too few documents to resample, the others are empty.
-    """
-    search, _ = mean_scores(scores)
-    numbers = scores.groupby(list(Edge._fields)).ngroup()
-    draws = resample(scores.assign(edge=numbers), "score", "edge")
-    defined = draws.notna().all(axis=1)
-    return [
-        search(row.tolist(), size if ok else 0)
-        for row, ok in zip(draws.to_numpy(), defined, strict=True)
-    ]
 
 
 def random_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:

@@ -36,6 +36,11 @@ class Edge(NamedTuple):
     def across(self) -> bool:
         return self.sender == self.receiver
 
+    @property
+    def forward(self) -> bool:
+        """An edge from a later span to an earlier one has a number, and does not exist."""
+        return self.source == self.target or SPANS.index(self.source) < SPANS.index(self.target)
+
 
 def turn(node: str) -> float:
     """When a node runs. A layer's heads run together, and then its MLP."""
@@ -53,8 +58,7 @@ def is_edge(edge: Edge, known: Iterable[str]) -> bool:
     if edge.source not in SPANS or edge.target not in SPANS:
         return False
     if edge.across:
-        forward = SPANS.index(edge.source) <= SPANS.index(edge.target)
-        return head and forward and edge.kind in ("", *ACROSS)
+        return head and edge.forward and edge.kind in ("", *ACROSS)
     ends = edge.source == edge.target and (edge.receiver != LOGITS or edge.target == "last")
     fits = edge.kind in ("", *(INPUTS if head else ["in"]))
     return ends and fits and turn(edge.sender) < turn(edge.receiver)

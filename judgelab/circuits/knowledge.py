@@ -10,12 +10,13 @@ import pandas as pd
 from judgelab.corpus.columns import Layout, open_table
 from judgelab.corpus.pairs import digest
 from judgelab.engine import choose_engine
-from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import EVERY_LOGIT, finite
-from judgelab.methods.sites import Groups, Node, checked_nodes, site_of
+from judgelab.methods.ablation import Ablation
+from judgelab.methods.sites import Groups, Node, checked_nodes
 from judgelab.paths import DATA
 from judgelab.sweep.driver import Runner, Sweep, Task
+from judgelab.sweep.pairs import SomePairs
 from judgelab.sweep.shipped import UNSHIPPED, derived_table
 
 FACTS = Layout(("question", "fact", "topic"), (("question",), ("fact",)))
@@ -48,14 +49,17 @@ def load_facts(source: str | Path | None = None) -> list[Fact]:
 MISSED = "the intact judge gets it wrong"
 
 
-def _recall(lists: list[list[Node]], runner: Runner, items: list[tuple]) -> Iterator[pd.DataFrame]:
+def _recall(
+    lists: list[list[Node]], removal: Ablation, runner: Runner, items: list[tuple]
+) -> Iterator[pd.DataFrame]:
     """An item is a prompt, its answer's token, and the groups to remove. A miss has group -1."""
+    means = removal.means(runner).get("head")
     for ids, answer, met in items:
         logits = finite(runner.engine.read(ids, 0).logits.cpu(), "logits")
         if logits.argmax() != answer:
             yield pd.DataFrame({"group": [-1], "right": 0.0, "prob": 0.0})
             continue
-        variants = [[Intervention(site_of(node), "zero") for node in lists[n]] for n in met]
+        variants = [removal.variant(means, ids, lists[n]) for n in met]
         after = finite(logits + runner.engine.shifts(ids, variants, EVERY_LOGIT), "logits")
         right, prob = (after.argmax(-1) == answer).double(), after.softmax(-1)[:, answer].double()
         yield pd.DataFrame({"group": met, "right": right.numpy(), "prob": prob.numpy()})
@@ -66,6 +70,7 @@ def know_without(
     facts: Sequence[Fact],
     groups: Mapping[Hashable, Iterable[Node]],
     *,
+    reference: SomePairs | None = None,
     controls: Iterable[Iterable[Node]] = (),
     each: int | None = None,
     engine: str | None = None,
@@ -75,10 +80,11 @@ def know_without(
 
     A fact is still `right` if the likeliest token is its answer's first, which has the
     probability `prob`. Each fact is its own document. `controls` and `each` are as in
-    `faithfulness`.
+    `faithfulness`. With `reference`, a node gives its mean output on those pairs in place of zero.
     """
     named = Groups(groups, list(controls), each)
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
+    removal = Ablation(judge, "all", "zero" if reference is None else "mean", [], reference)
     runner = Runner(judge.with_template("plain"), choose_engine(judge, engine))  # a "1" stays whole
     prompts = [judge.prompter.cloze(fact.prompt, fact.answer) for fact in facts]
 
@@ -86,13 +92,15 @@ def know_without(
         (*prompt, named.met_by(fact.prompt)) for prompt, fact in zip(prompts, facts, strict=True)
     ]
     recall, columns = (
-        partial(_recall, lists),
+        partial(_recall, lists, removal),
         {"fact": int, "group": int, "right": float, "prob": float},
     )
 
+    means = {} if reference is None else removal.settings
+
     def compute() -> pd.DataFrame:
         weights, found = judge.fingerprint(), dict[str, pd.DataFrame]()
-        name = f"{UNSHIPPED}-facts-{digest(weights, runner.name, lists)}"
+        name = f"{UNSHIPPED}-facts-{digest(weights, runner.name, lists, means)}"
         tasks = [Task(digest(item), digest(item), item) for item in items]
         Sweep(name, runner, weights, recall, progress).run([[t] for t in tasks], found.__setitem__)
         rows = [
@@ -107,7 +115,7 @@ def know_without(
         (live,) = recall(runner, [items[table.fact[0]]])
         return live, table.loc[table.fact == table.fact[0], live.columns]
 
-    decisive = {"version": 1, **named.settings}, lists, prompts, runner.name
+    decisive = {"version": 1, **named.settings, **means}, lists, prompts, runner.name
     table, source = derived_table("facts", judge, decisive, compute, again)
     result = pd.DataFrame([facts[n] for n in table.fact], columns=["id", "topic"], dtype=str)
     result = result.rename(columns={"id": "document_id"}).assign(

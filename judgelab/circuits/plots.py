@@ -24,6 +24,9 @@ from judgelab.plots.widgets import (
 )
 from judgelab.study.prose import Sentences, say
 
+LABELLED = 25
+"""The strongest senders, whose names are drawn."""
+
 
 def circuit(
     found: Circuit, shared: Circuit | None = None, title: str = "A circuit", *, ax: Any = None
@@ -69,6 +72,9 @@ def circuit(
         for node, span in sorted(spot for spot in spots if spot[0] in (EMBED, LOGITS)):
             box = {"boxstyle": "round", "fc": "white", "ec": "0.3"}
             ax.text(*at(node, span), node, ha="center", va="center", bbox=box, zorder=4)
+        sent = table.assign(score=table.score.abs()).groupby(["sender", "source"]).score.sum()
+        for node, span in sent.drop([EMBED], errors="ignore").nlargest(LABELLED).index:
+            ax.annotate(node, at(node, span), (4, -3), textcoords="offset points", size=8, zorder=5)
         ax.set_xticks(np.arange(len(spans)) + 0.5, spans)
         ax.yaxis.set_major_locator(MaxNLocator(integer=True, prune="both"))
         ax.set(xlim=(0, 1.06 * len(spans)), ylim=(-3, found.layers + 2.5), ylabel="layer")
@@ -110,7 +116,7 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
             f"them have their link in the other format's circuit too."
         )
 
-    sizes = pd.Series([10, 25, 50, 75, 100, 150, 200, 300, 400, 600, 800])
+    sizes = pd.Series([10, 25, 50, 75, 100, 150, 200, 300, 400, 600, 800, 1200, 1600])
     return Picker(
         draw,
         format=w.Dropdown(options=list(scores), description="format"),

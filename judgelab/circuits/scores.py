@@ -39,7 +39,7 @@ TOP = {True: 2000, False: 50_000}
 
 
 @dataclass(frozen=True)
-class _Scorer:
+class Scorer:
     follower: Follower
     metric: Metric
     steps: int
@@ -83,8 +83,13 @@ class _Scorer:
         for pair in pairs:
             yield pd.DataFrame({"scores": [self.scores(pair).tobytes()]})
 
-    def strongest(self, pairs: list[AnyPair], top: int, name: str, progress: bool) -> pd.DataFrame:
-        """All pairs' scores wait in the store until their mean shows which edges to keep."""
+    def summed(
+        self, pairs: list[AnyPair], top: int, name: str, progress: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every edge's mean score, the numbers of the `top` edges, and each pair's scores of those.
+
+        All pairs' scores wait in the store, under `name`, until their mean shows which to keep.
+        """
         judge = self.follower.judge
         keys = [tokenize(judge, pair).key for pair in pairs]
         groups, counts = dict[str, list[Task]](), Counter[str]()
@@ -107,9 +112,12 @@ class _Scorer:
         count = top if top >= len(total) else min(top, np.count_nonzero(total))
         best = np.sort(np.argsort(-np.abs(total), kind="stable")[:count])
         sweep.run(tasks, keep)
+        return total / len(pairs), best, rounded(np.stack([kept[key] for key in keys]))
+
+    def strongest(self, pairs: list[AnyPair], top: int, name: str, progress: bool) -> pd.DataFrame:
+        _, best, scores = self.summed(pairs, top, name, progress)
         index = pd.MultiIndex.from_product([range(len(pairs)), best], names=["pair", "number"])
-        scores = rounded(np.concatenate([kept[key] for key in keys]))
-        return pd.DataFrame({"score": scores}, index).reset_index()
+        return pd.DataFrame({"score": scores.ravel()}, index).reset_index()
 
     def table(self, pairs: list[AnyPair], top: int, progress: bool) -> tuple[pd.DataFrame, str]:
         """Each `pair`'s place, an edge's `number` and its `score`, and where they came from."""
@@ -177,15 +185,12 @@ def edge_scores(
     passing = set(passed.pair_id)
     table = pd.DataFrame(columns=["pair", "number", "score"], dtype=int)
     if kept := [pair for pair in follower.pairs if pair.id in passing]:
-        scorer = _Scorer(follower, metric, int(steps), bool(positions), sides)
+        scorer = Scorer(follower, metric, int(steps), bool(positions), sides)
         table, source = scorer.table(kept, int(top), progress)
         passed.attrs["sources"] = {source: len(kept)}
     numbers = table.number.unique()
     edges = pd.DataFrame(map(numbering.edge, numbers), numbers, Edge._fields, str)
-    # An edge from a later span to an earlier one has a number, and does not exist.
-    order = {span: n for n, span in enumerate(SPANS)}
-    backward = edges.source.map(order) > edges.target.map(order)
-    table = table[~table.number.isin(edges.index[backward])]
+    table = table[table.number.isin([n for n in numbers if numbering.edge(n).forward])]
     parts = passed[LABELS].iloc[table.pair], edges.loc[table.number], table.score.astype(float)
     table = pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
     table.attrs = passed.attrs | {"heads": judge.heads}

@@ -1,5 +1,8 @@
 """A study for Judge Circuits: one judge, two formats, and each task's pairs under a profile."""
 
+from __future__ import annotations
+
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -7,28 +10,37 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from judgelab.circuits import experiments
 from judgelab.circuits import forward as graph
-from judgelab.circuits.circuit import Circuit, find_circuit
+from judgelab.circuits.circuit import Circuit
 from judgelab.circuits.controls import random_circuits
 from judgelab.circuits.faithfulness import faithfulness, recovered
+from judgelab.circuits.follower import Follower
+from judgelab.circuits.graph import Edge
 from judgelab.circuits.knowledge import Fact, load_facts
-from judgelab.circuits.scores import edge_scores
+from judgelab.circuits.ranking import Ranking, rank_edges
+from judgelab.circuits.scores import Scorer, edge_scores
 from judgelab.corpus.pairs import Pair, Pairs, digest
 from judgelab.corpus.public import TASKS
+from judgelab.engine.gradients import gradient_version
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
 from judgelab.methods.score import score
-from judgelab.study.bootstrap import summarise
+from judgelab.study.bootstrap import DRAWS, Estimate
 from judgelab.study.profiles import Profile
 from judgelab.study.study import BaseStudy, every_other
+from judgelab.study.summaries import recall_pairs
 from judgelab.study.verdicts import accuracy, gate
+from judgelab.sweep.shipped import witnessed_table
+from judgelab.sweep.store import rounded
 
-SIZE, SIZES = 200, (25, 50, 100, 200, 400, 800)
-FAITHFUL = 0.7
+SIZE = 200
 """Edges in a circuit, as in the paper."""
+FAITHFUL = 0.7
 WEAK = 0.8
 HALVES = ("pick", "test")
 ON_SHARING = ("JC2", "JC5", "JC6", "JC7")
@@ -98,7 +110,7 @@ class TaskStudy(BaseStudy):
             self._cautions.append(f"{self.judge.name} was trained on these items.")
         self.missing = graph.obstacle(self.judge)
         """Why this judge has no circuits, or "" if it has."""
-        self._edges: dict[tuple[str, str, str], pd.DataFrame] = {}
+        self._tables: dict[tuple, pd.DataFrame] = {}
 
     def __repr__(self) -> str:
         lines = [f"Profile: {self.profile.name}. {self.judge!r}."]
@@ -165,55 +177,179 @@ class TaskStudy(BaseStudy):
         return pairs[:0] if self.missing else pairs
 
     def edges(self, task: str, form: str, half: str = "pick") -> pd.DataFrame:
-        """`jl.edge_scores` on one half of a task."""
-        if (key := (task, form, half)) not in self._edges:
-            pairs = self.traceable(self.half(half, task))
-            self._edges[key] = edge_scores(
-                self.judges[form], pairs, top=self.plan.edges, min_gap=self.min_gap
-            )
-        return self._edges[key]
+        """`jl.edge_scores` on one half of a task: one gradient, and each pair's strongest edges."""
+        pairs = self.traceable(self.half(half, task))
+        return edge_scores(self.judges[form], pairs, top=self.plan.edges, min_gap=self.min_gap)
 
-    def circuit_runs(self, task: str, form: str) -> pd.DataFrame:
-        """`jl.faithfulness` on the test half, for each of `SIZES`, and for the task's controls."""
-        edges, held_out = self.edges(task, form), self.traceable(self.half("test", task))
-        found: dict = {size: find_circuit(edges, size) for size in SIZES}
-        controls = random_circuits(edges, len(found[SIZE])) if task == self.task else []
-        return faithfulness(
-            self.judges[form],
-            held_out,
-            found,
-            controls=controls,
-            each=self.plan.each,
-            min_gap=self.min_gap,
-        )
+    @cached_property
+    def _witness(self) -> dict[str, float]:
+        """One pair's edge scores, computed now, against which a shipped table is checked."""
+        follower = Follower(self.judge, self.pairs[self.task])
+        scores = Scorer(follower, None, self.plan.steps, True, "both").scores(follower.pairs[0])
+        return {"check_norm": float(np.linalg.norm(scores)), "check_least": float(scores.min())}
+
+    def _table(
+        self, name: str, compute: Callable[[], pd.DataFrame], *given: object
+    ) -> pd.DataFrame:
+        if (name, *given) not in self._tables:
+            asked = [(j.template.key, j.encode(self.example())) for j in self.judges.values()]
+            texts = [(p.id, p.summary, p.corrupted) for ps in self.pairs.values() for p in ps]
+            settings = self.task, self.min_gap, self.plan.steps, gradient_version(self.judge)
+            decisive = 1, asked, texts, settings, given
+            table, source = witnessed_table(
+                f"circuits-{name}", self.judge, decisive, compute, lambda: self._witness
+            )
+            table.attrs = {"judge": self.judge.name, "source": source}
+            table.attrs |= {"layers": self.judge.layers, "heads": self.judge.heads}
+            self._tables[name, *given] = table
+        return self._tables[name, *given]
+
+    def _ranking(self, form: str, half: str, steps: int, task: str | None = None) -> Ranking:
+        pairs = self.traceable(self.half(half, task))
+        return rank_edges(self.judges[form], pairs, steps, self.min_gap)
+
+    def ranked(self, form: str, task: str | None = None) -> pd.DataFrame:
+        """The first tenth of the edges, in the order that the search adds them on the pick half.
+
+        Their scores are means of integrated gradients. `jl.find_circuit` takes the table, and
+        `total` is the number of all edges.
+        """
+
+        def compute() -> pd.DataFrame:
+            whole = self._ranking(form, "pick", self.plan.steps, task).whole
+            table = experiments.first(whole, len(whole) // 10).table
+            return table.assign(kind="", score=rounded(table.score.to_numpy()), total=len(whole))
+
+        return self._table("ranked", compute, form, task or self.task)
+
+    def circuit(self, form: str, size: int | None = None, task: str | None = None) -> Circuit:
+        """Unpruned. By default it has the size that was selected, or else the paper's 200."""
+        rows = self.ranked(form, task)[: size or self.sizes[form] or SIZE]
+        edges = map(Edge._make, rows[list(Edge._fields)].to_numpy().tolist())
+        scores = dict(zip(edges, rows.score, strict=True))
+        return Circuit(scores, self.judge.layers, self.judge.heads)
+
+    @cached_property
+    def selection(self) -> pd.DataFrame:
+        """Each `format`'s `faithfulness` on the pick half, at sizes that grow by half."""
+
+        def tried(form: str) -> pd.DataFrame:
+            pairs, tenth = self.traceable(self.half("pick")), self.circuit(form, sys.maxsize)
+            return experiments.selection(self.judges[form], pairs, tenth, self.min_gap)
+
+        return self._table("selection", lambda: self._by_format(tried))
+
+    def _by_format(self, rows: Callable[[str], pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat([rows(f).assign(format=f) for f in self.formats], ignore_index=True)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Each format's smallest size with a faithfulness of 0.8 on the pick half, or 0."""
+        enough = self.selection[self.selection.faithfulness >= experiments.ENOUGH]
+        return {f: int(min(enough.edges[enough.format == f], default=0)) for f in self.formats}
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """`jl.faithfulness` on the test half, of the circuits "selected", "200" and "random"."""
+
+        def run(task: str, form: str) -> pd.DataFrame:
+            found = {"200": self.circuit(form, SIZE), "selected": self.circuit(form)}
+            pruned: dict = {name: circuit.pruned() for name, circuit in found.items()}
+            controls = random_circuits(self.ranked(form)[: self.plan.edges], len(pruned["200"]))
+            options: dict = {"controls": controls, "each": self.plan.each, "min_gap": self.min_gap}
+            pairs = self.traceable(self.half("test"))
+            return faithfulness(self.judges[form], pairs, pruned, **options)
+
+        return self.each(run, [self.task])
 
     @cached_property
     def curve(self) -> pd.DataFrame:
-        """The task's faithfulness by `format` and `edges`, with `mean`, `low` and `high`."""
-        runs = self.each(self.circuit_runs, [self.task])
-        sized = runs[runs.circuit != "random"].assign(edges=lambda rows: rows.circuit.astype(int))
-        return summarise(recovered(sized, ["format", "edges"]))
+        """Runs of some test pairs by `format`, `method` and `edges`, from 25 to all of them."""
+        pairs = self.traceable(self.half("test").sample(self.plan.curve))
 
-    def unfaithful(self, size: int | None = None) -> str:
-        """Why no claim can rest on the circuits of that size, or of any size, or "" if one can."""
+        def runs(form: str) -> pd.DataFrame:
+            parts = []
+            for method, steps in zip(experiments.METHODS, (1, self.plan.steps), strict=True):
+                whole = self._ranking(form, "pick", steps).whole
+                sizes = [*experiments.growing(2, len(whole) * 2 // 3), len(whole)]
+                rows = experiments.sized_runs(self.judges[form], pairs, whole, sizes, self.min_gap)
+                parts.append(rows.assign(method=method))
+            return pd.concat(parts)
+
+        return self._table("curve", lambda: self._by_format(runs), self.plan.curve)
+
+    @cached_property
+    def checks(self) -> pd.DataFrame:
+        """Some edges' scores by either method beside their `exact` effect, on a few test pairs."""
+        given = self.judge, self.traceable(self.half("test").sample(self.plan.exact))
+        return self._table(
+            "checks", lambda: experiments.checks(*given, self.plan.steps), self.plan.exact
+        )
+
+    def sharing(self, null: bool = False) -> pd.DataFrame:
+        """Draws of what the first format's circuit shares with the second's on the other half.
+
+        For the `null`, the digit task on the same texts takes the second's place.
+        """
+        (form, other), steps = self.formats, self.plan.steps
+
+        def compute() -> pd.DataFrame:
+            if null:
+                digits = recall_pairs(self.traceable(self.half("test")).articles(), each=1)
+                theirs = rank_edges(self.judge.with_template("recall"), digits, steps, 0)
+            else:
+                theirs = self._ranking(other, "test", steps)
+            sizes = [size or SIZE for size in self.sizes.values()]
+            return experiments.sharing([self._ranking(form, "pick", steps), theirs], sizes)
+
+        return self._table("sharing", compute, null).set_index("draw").reindex(DRAWS)
+
+    @cached_property
+    def unfaithful(self) -> str:
+        """Why no claim can rest on the selected circuits, or "" if one can."""
         for form in self.formats:
-            rows = self.curve[
-                (self.curve.format == form) & self.curve.edges.isin([size] if size else SIZES)
-            ]
-            if not (rows.low > FAITHFUL).any():
-                which = (
-                    f"the {size}-edge circuit is not"
-                    if size
-                    else f"no circuit of up to {SIZES[-1]} edges is"
+            if not self.sizes[form]:
+                return f"as {form}, no circuit of up to a tenth of the edges is faithful"
+            runs = self.runs[(self.runs.format == form) & (self.runs.circuit == "selected")]
+            if not (found := Estimate(recovered(runs))).above(FAITHFUL).met:
+                return (
+                    f"as {form}, the selected circuit's faithfulness on the test half is {found}, "
+                    f"not clearly above {FAITHFUL}"
                 )
-                best = f" (at best {rows['mean'].max():z.2f})" if len(rows) else ""
-                return f"as {form}, {which} faithful{best}"
         return ""
 
-    def evaluator(self, size: int = SIZE) -> Circuit:
-        """What the two formats' circuits share, on the picking half of the task."""
-        first, second = (find_circuit(self.edges(self.task, form), size) for form in self.formats)
+    def evaluator(self, size: int | None = None) -> Circuit:
+        """What the two formats' circuits share, on the pick half of the task."""
+        first, second = (self.circuit(form, size).pruned() for form in self.formats)
         return first & second
+
+    @cached_property
+    def doses(self) -> dict[int, list[str]]:
+        """The 1, 2, 4 and so on strongest of the evaluator's nodes deeper than 0.4, up to all.
+
+        A node's strength is its share of a circuit's score that it sends, summed over the formats.
+        """
+        circuits = [self.circuit(form).pruned() for form in self.formats]
+        shared = set(circuits[0].nodes) & set(circuits[1].nodes)
+        sent = {n: 0.0 for n in sorted(shared) if circuits[0].depth(n) > experiments.DEEP}
+        for circuit in circuits:
+            total = sum(map(abs, circuit.edges.values())) or 1
+            for edge, value in circuit.edges.items():
+                if edge.sender in sent and not edge.across:
+                    sent[edge.sender] += abs(value) / total
+        nodes = sorted(sent, key=lambda node: -sent[node])
+        sizes = {min(2**n, len(nodes)) for n in range(len(nodes).bit_length() + 1)}
+        return {size: nodes[:size] for size in sorted(sizes)}
+
+    def of_base(self) -> TaskStudy | None:
+        """A null: the model that the judge was tuned from, if it is known, on the same pairs."""
+        base, _ = self._load_base(None)
+        if base is None:
+            return None
+        null = self.null("the base model")
+        null.judges = {Path(form).stem: base.with_format(form) for form in self.plan.formats}
+        null.judge = null.judges[self.formats[0]]
+        return null
 
     @cached_property
     def facts(self) -> list[Fact]:

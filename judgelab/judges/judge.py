@@ -147,6 +147,14 @@ class Judge:
         """The same weights, asked to grade an answer to a question from 1 to 10."""
         return self.with_template("grade-chat" if self.tokenizer.chat_template else "grade")
 
+    def with_random_weights(self) -> Judge:
+        """A null: the same architecture and prompt, with the seeded weights of a new model."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model = type(self.model)._from_config(self.model.config, dtype=self.model.dtype)
+        model = model.to(self.model.device).eval().requires_grad_(False)
+        return Judge(f"{self.name} with random weights", model, self.tokenizer, self.template)
+
     def with_edits(self, *edits: Intervention, label: str = "edited") -> Judge:
         """The same weights with persistent interventions, each at one position or at None (all).
 

@@ -15,7 +15,7 @@ from judgelab.engine.replay import Replay
 from judgelab.errors import JudgelabError
 from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
-from judgelab.judges.readout import Contrast, Metric, finite
+from judgelab.judges.readout import EVERY_LOGIT, Contrast, Metric, Readout, finite
 from judgelab.judges.token_pair import TokenPair, tokenize
 from judgelab.methods.sites import Groups, Head, Node, checked_nodes, site_of, with_heads
 from judgelab.sweep.driver import Runner
@@ -23,10 +23,10 @@ from judgelab.sweep.pairs import LABELS, Method, SomePairs, as_list, sweep
 
 
 class Ablation:
-    """Removes heads at the last position or at all of them.
+    """Removes heads and MLPs at the last position or at all of them.
 
     In their place goes zero, their mean over the `reference` pairs' prompts at those positions,
-    or their output on one such prompt of another document ("resample").
+    or, for heads, their output on one such prompt of another document ("resample").
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Ablation:
         self._prompts = sorted(
             (ids, pair.shard, pair.document_id) for pair in used for ids in pair.sides
         )
-        self._means: Tensor | None = None
+        self._means: dict[str, Tensor] = {}
         self._each: tuple[object, list[Variant]] = None, []
         self.settings = {"at": at, "ablation": kind}
         self.settings["reference"] = digest([ids for ids, *_ in self._prompts])
@@ -72,14 +72,21 @@ class Ablation:
         """
         if self.kind == "resample":
             return self._resampled(runner, pair, ids)
-        if self.kind == "mean" and self._means is None:
+        return self.means(runner).get("head")
+
+    def means(self, runner: Runner) -> dict[str, Tensor]:
+        """For "mean", that of the "head" and of the "mlp" outputs, each with one position."""
+        if self.kind == "mean" and not self._means:
             if not self._prompts:
                 raise JudgelabError("A mean needs prompts. Give reference= one pair or more.")
-            total, count = torch.zeros(()), 0
+            totals, count = dict.fromkeys(("head", "mlp"), torch.zeros(())), 0
             for prompt, *_ in self._prompts:
-                outputs = self.read(runner, prompt).outputs["head"]
-                total, count = total + outputs.sum(1, dtype=torch.float32), count + outputs.shape[1]
-            self._means = (total / count).to(outputs.dtype)[:, None]
+                outputs = self.read(runner, prompt).outputs
+                count += outputs["head"].shape[1]
+                for part, total in totals.items():
+                    totals[part] = total + outputs[part].sum(1, dtype=torch.float32)
+            dtype = outputs["head"].dtype
+            self._means = {part: (t / count).to(dtype)[:, None] for part, t in totals.items()}
         return self._means
 
     def _resampled(self, runner: Runner, pair: TokenPair, ids: list[int]) -> Tensor:
@@ -114,9 +121,16 @@ class Ablation:
         sites = [site_of(node, len(ids) - 1 if self.at == "last" else None) for node in nodes]
         if values is None:
             return [Intervention(site, "zero") for site in sites]
-        if any(site.head is None for site in sites):
-            raise JudgelabError(f"Only heads take ablation={self.kind!r}. Remove MLPs with 'zero'.")
-        return [Intervention(s, "replace", values[s.layer, :, s.head].squeeze(0)) for s in sites]
+        if self.kind == "resample" and any(site.head is None for site in sites):
+            raise JudgelabError("Only heads can be resampled. Remove MLPs with 'zero' or 'mean'.")
+        outputs = [
+            self._means["mlp"][s.layer] if s.head is None else values[s.layer, :, s.head]
+            for s in sites
+        ]
+        return [
+            Intervention(site, "replace", output.squeeze(0))
+            for site, output in zip(sites, outputs, strict=True)
+        ]
 
 
 _WITHOUT = ["group", "clean_without", "corrupt_without"]
@@ -127,6 +141,7 @@ class _Remover:
     ablation: Ablation
     groups: Groups
     lists: list[list[Node]]
+    mass: bool
     clean: tuple[object, Tensor, Tensor] | None = field(default=None, init=False)
     """The last clean prompt and its results, which its other pairs share."""
     edited: dict[int, Replay] = field(default_factory=dict, init=False)
@@ -138,9 +153,15 @@ class _Remover:
             contrast, sides = self._as_edits(runner, pair, met)
         else:
             contrast, sides = self._as_variants(runner, pair, met)
-        measured = contrast.measure(finite(sides, "logits")).numpy()
+        values = pair.readout.values(sides) if self.mass else sides
+        measured = contrast.measure(finite(values, "logits")).numpy()
         table = pd.DataFrame(dict(zip(_WITHOUT, [met, *measured], strict=True)))
+        if self.mass:
+            table["mass"] = sides.softmax(-1)[..., pair.readout.answers].sum(-1).amin(0).numpy()
         return table.assign(**contrast.baseline())
+
+    def _readout(self, pair: TokenPair) -> Readout:
+        return EVERY_LOGIT if self.mass else pair.readout
 
     def _edited(self, runner: Runner, values: Tensor | None, group: int) -> Replay:
         """The removal comes before the judge's own edits, as a variant does."""
@@ -155,15 +176,14 @@ class _Remover:
     def _as_edits(self, runner: Runner, pair: TokenPair, met: list[int]) -> tuple[Contrast, Tensor]:
         """A variant at all positions runs whole prompts. An edited judge shares their beginning."""
         values, rows = self.ablation.values(runner, pair, pair.corrupt), []
-        *_, contrast = runner.read_pair(pair)
+        *intact, contrast = runner.read_pair(pair)
         for group in met:
+            readings = intact
             if self.lists[group]:
                 engine = self._edited(runner, values, group)
                 engine.expect(pair.sides)
-                logits = [engine.read(ids, len(ids) - 1).logits for ids in pair.sides]
-                rows.append(pair.readout.values(torch.stack(logits)))
-            else:
-                rows.append(contrast.sides)
+                readings = [engine.read(ids, len(ids) - 1) for ids in pair.sides]
+            rows.append(self._readout(pair).values(torch.stack([r.logits for r in readings])))
         return contrast, torch.stack(rows, 1)
 
     def _as_variants(
@@ -175,7 +195,8 @@ class _Remover:
         _, before, clean_shifts = self.clean
         after, corrupt_shifts = self._run(runner, pair, pair.corrupt, met)
         contrast = Contrast(pair.readout, before, after)
-        return contrast, contrast.sides[:, None] + torch.stack([clean_shifts, corrupt_shifts])
+        intact = self._readout(pair).values(torch.stack([before, after]))
+        return contrast, intact[:, None] + torch.stack([clean_shifts, corrupt_shifts])
 
     def _run(
         self, runner: Runner, pair: TokenPair, ids: list[int], met: list[int]
@@ -183,7 +204,7 @@ class _Remover:
         values = self.ablation.values(runner, pair, ids)
         variants = [self.ablation.variant(values, ids, self.lists[n]) for n in met]
         logits = self.ablation.read(runner, ids).logits
-        return logits, runner.engine.shifts(ids, variants, pair.readout)
+        return logits, runner.engine.shifts(ids, variants, self._readout(pair))
 
 
 def score_without(
@@ -196,6 +217,7 @@ def score_without(
     reference: SomePairs | None = None,
     controls: Iterable[Iterable[Node]] = (),
     each: int | None = None,
+    mass: bool = False,
     metric: Metric = None,
     min_gap: float = 0.0,
     engine: str | None = None,
@@ -205,18 +227,22 @@ def score_without(
 
     `clean` and `corrupt` are those without the group, and `intact_clean` and `intact_corrupt`
     those with it. A node is a (layer, head) or a name from `Circuit.nodes`. `controls` and `each`
-    are as in `faithfulness`, and the other arguments as in `knockout`.
+    are as in `faithfulness`, and the other arguments as in `knockout`. `mass` adds `rating_mass`,
+    the probability that is left on the answers, on the side with less.
     """
     pairs, named = as_list(pairs), Groups(groups, list(controls), each)
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
     removal = Ablation(judge, at, ablation, pairs, reference)
     settings = {"version": 1, "groups": lists, **removal.settings, **named.settings}
-    method = Method("score-without", settings, _WITHOUT, _Remover(removal, named, lists))
+    columns = [*_WITHOUT, "mass"] if mass else _WITHOUT
+    settings |= {"mass": True} if mass else {}
+    method = Method("score-without", settings, columns, _Remover(removal, named, lists, mass))
     rows = sweep(method, judge, pairs, metric, min_gap, engine, progress)
-    return rows[LABELS].assign(
+    table = rows[LABELS].assign(
         group=rows.group.map(named.names),
         clean=rows.clean_without,
         corrupt=rows.corrupt_without,
         intact_clean=rows.clean,
         intact_corrupt=rows.corrupt,
     )
+    return table.assign(rating_mass=rows.mass) if mass else table

@@ -30,6 +30,9 @@ COLOURS = {
     "corrupt": PALETTE[3],
     "quality words": PALETTE[4],
     "neutral words": PALETTE[7],
+    "negative cue": PALETTE[3],
+    "positive cue": PALETTE[0],
+    "neutral note": PALETTE[7],
     "any of them": (0.1, 0.1, 0.1),
 }
 
@@ -43,6 +46,7 @@ def style() -> AbstractContextManager:
         "axes.spines.top": False,
         "axes.spines.right": False,
         "legend.frameon": False,
+        "pdf.fonttype": 42,  # TrueType, which publishers ask for
         "text.parse_math": False,  # a dollar sign in a summary is a dollar sign
     }
     return mpl.rc_context(settings)

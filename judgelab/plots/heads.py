@@ -23,15 +23,18 @@ _COLUMNS = 110
 
 
 def head_map(
-    knockouts: Tables, title: str = "Mean effect of removing one head", *, ax: Any = None
+    knockouts: Tables,
+    title: str = "Mean effect of removing one head",
+    *,
+    one_scale: bool = True,
+    ax: Any = None,
 ) -> Chart:
-    """The mean effect by layer and head, with a panel per table and one scale for all."""
+    """The mean effect by layer and head, with a panel per table. They share `one_scale`, or not."""
     means = {
         name: rows.groupby(["layer", "head"]).effect.mean().reset_index()
         for name, rows in as_panels(knockouts).items()
     }
     table = pd.concat(rows.assign(panel=name) for name, rows in means.items())
-    limit = table.effect.abs().max() if table.effect.abs().max() > 0 else 1
     with style():
         height = 1.5 + 0.14 * max(10, table["head"].nunique())
         chart = Canvas(ax, table, 3 + 4 * len(means), height, titled(title, knockouts))
@@ -43,9 +46,12 @@ def head_map(
                 continue
             cells = rows.pivot(index="head", columns="layer", values="effect")
             ticks = {"xticklabels": 1 + cells.shape[1] // 12, "yticklabels": 1 + len(cells) // 12}
-            sns.heatmap(cells, ax=ax, cmap="RdBu_r", vmin=-limit, vmax=limit, cbar=False, **ticks)
+            limit = (table if one_scale else rows).effect.abs().max() or 1
+            scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "cbar": not one_scale}
+            sns.heatmap(cells, ax=ax, cbar_kws={"label": "effect"}, **scale, **ticks)
             ax.tick_params(rotation=0)
-        chart.colorbar(label="effect")
+        if one_scale:
+            chart.colorbar(label="effect")
     return chart.finished()
 
 

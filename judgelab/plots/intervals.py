@@ -1,6 +1,7 @@
 """Intervals, trends and matrices. A table of intervals has `mean`, `low` and `high`."""
 
 from collections.abc import Callable, Mapping
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
@@ -36,6 +37,8 @@ def _panels(
     named = as_panels(tables)
     table = pd.concat(rows.assign(panel=name) for name, rows in named.items())
     hues = list(table[hue].unique())
+    free = cycle(colour for colour in PALETTE if colour not in map(COLOURS.get, hues))
+    colours = {kind: COLOURS.get(kind) or next(free) for kind in hues}
     with style():
         chart = Canvas(ax, table, 3.5 + size[0] * len(named), size[1], title)
         grid = chart.panels(1, len(named), sharex=True, sharey=True)[0]
@@ -45,11 +48,9 @@ def _panels(
                 leave_empty(ax)
                 continue
             for n, kind in enumerate(hues):
-                draw(ax, rows[rows[hue] == kind], PALETTE[n % 10], (n + 0.5) / len(hues))
+                draw(ax, rows[rows[hue] == kind], colours[kind], (n + 0.5) / len(hues))
             finish(ax)
-        keys = [
-            Line2D([], [], marker="o", color=PALETTE[n % 10], label=k) for n, k in enumerate(hues)
-        ]
+        keys = [Line2D([], [], marker="o", color=colours[kind], label=kind) for kind in hues]
         marked = {line.get_label(): line for ax in grid for line in ax.lines}
         keys += [line for name, line in marked.items() if not str(name).startswith("_")]
         if keys:
@@ -112,9 +113,10 @@ def trend(
     marks: Marks = None,
     log: bool = False,
     *,
+    at: Marks = None,
     ax: Any = None,
 ) -> Chart:
-    """A line over `x` for each `hue`, with its band."""
+    """A line over `x` for each `hue`, with its band. `marks` are heights, and `at` places."""
 
     def draw(ax: Axes, part: pd.DataFrame, colour: Any, _: float) -> None:
         ax.plot(part[x], part["mean"], marker="o", ms=4, color=colour)
@@ -124,11 +126,14 @@ def trend(
 
     def finish(ax: Axes) -> None:
         _mark(ax.axhline, marks)
+        for name, place in (at or {}).items():
+            ax.axvline(place, color="0.35", ls=":", lw=1.2, label=name)
         ax.set(xlabel=x, ylabel=label)
         if log:
             ticks = sorted(set(pd.concat(as_panels(tables).values())[x]))
             ax.set_xscale("log")
-            ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            ticks = ticks[:: 1 + len(ticks) // 8]
+            ax.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
             ax.minorticks_off()
         ax.label_outer()
 

@@ -22,7 +22,7 @@ from judgelab.plots.chart import (
 )
 from judgelab.study import stages
 from judgelab.study.bootstrap import resample, summarise
-from judgelab.study.scorecard import WITH_CONTROL
+from judgelab.study.verdicts import WITH_CONTROL
 
 RAW = "patched - corrupt"
 Place: TypeAlias = float | Mapping[str, float]
@@ -85,8 +85,7 @@ def curves(
 
 
 def _in_points(effects: Tables) -> Tables:
-    """With patched - corrupt in place of the effect, for a judge whose gaps are too small."""
-    return {k: t.assign(effect=t.patched - t.corrupt) for k, t in as_panels(effects).items()}
+    return {name: stages.in_points(table) for name, table in as_panels(effects).items()}
 
 
 def effects_by_layer(

@@ -21,6 +21,7 @@ def marked(text: str, spans: list[tuple[int, int]]) -> str:
 @dataclass(frozen=True, repr=False)
 class PairView:
     pair: Pair
+    prompt: str = ""
 
     def __repr__(self) -> str:
         _, clean, corrupt = self._names
@@ -35,38 +36,51 @@ class PairView:
     def _repr_html_(self) -> str:
         pair = self.pair
         source, clean, corrupt = self._names
-        article = f"<details><summary>{source}</summary><p>{as_html(pair.document)}</p></details>"
+        if self.prompt:
+            below = (
+                "<p>The whole prompt for the second text:</p>"
+                f'<pre style="white-space:pre-wrap">{as_html(self.prompt)}</pre>'
+            )
+        elif pair.document:
+            below = f"<details><summary>{source}</summary><p>{as_html(pair.document)}</p></details>"
+        else:
+            below = ""
         criterion = (
             f", judged on {as_html(pair.criterion)}" if pair.criterion != pair.attack else ""
         )
         return (
             f"<p>{as_html(pair.attack)}{criterion}</p>"
             f"<p><b>{clean}</b> {marked(pair.summary, [e.clean for e in pair.edits])}<br>"
-            f"<b>{corrupt}</b> {marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>"
-        ) + (article if pair.document else "")
+            f"<b>{corrupt}</b> {marked(pair.corrupted, [e.corrupt for e in pair.edits])}</p>{below}"
+        )
 
 
-def show_pair(pair: AnyPair) -> PairView:
-    """Both texts with the edit marked, above the folded article if there is one."""
+def show_pair(pair: AnyPair, judge: Judge | None = None) -> PairView:
+    """Both texts with the edit marked, above a `judge`'s whole prompt or the folded article."""
     if isinstance(pair, PromptPair):
-        pair = Pair(pair.id, pair.document_id, "", pair.clean, pair.corrupt, pair.id, pair.id)
-    return PairView(pair)
+        return PairView(Pair(pair.id, "", "", pair.clean, pair.corrupt, pair.id, pair.id))
+    return PairView(pair, judge.prompts(pair)[1].text if judge else "")
 
 
-def shaded(attention: pd.DataFrame) -> str:
-    """One head's rows of `attention` as HTML. The first token often takes most, and is left out."""
+def shaded(attention: pd.DataFrame, darkest: float) -> str:
+    """One head's rows of `attention` as HTML. The first token often takes most, and is left out.
+
+    `darkest` is the weight that gets the full colour, so that all heads share a scale.
+    """
     if len(attention) < 2:
         return ""
     rest, spans = attention[1:], []
-    most = max(rest.weight.max(), 1e-9)
     for row in rest.itertuples():
-        look = f"background:rgba(222,143,5,{row.weight / most:.2f})" + (
-            ";outline:1px solid" if row.on_edit else ""
-        )
-        spans.append(f'<span style="{look}" title="{row.weight:.1%}">{as_html(row.token)}</span>')
+        look = f"background:rgba(222,143,5,{(row.weight / max(darkest, 1e-9)) ** 0.5:.2f})"
+        look += ";outline:1px solid" if row.on_edit else ""
+        text = as_html(row.token.replace("\n", "↵\n"))
+        spans.append(f'<span style="{look}" title="{row.weight:.1%}">{text}</span>')
+    top = rest.loc[rest.weight.idxmax()]
+    name = as_html(top.token.replace("\n", "↵"))
     return (
-        f"<p>The last position's attention: {attention.weight.iloc[0]:.0%} on the first token, "
-        f"and {most:.0%} on the darkest of the others. The edit is boxed.</p>"
+        f"<p>The last position puts {attention.weight.iloc[0]:.0%} of its attention on the first "
+        f"token. Of the others, “{name}” at position {top.position} gets most: {top.weight:.0%}. "
+        f"The edit is boxed, and for every head full colour is {darkest:.0%}.</p>"
         f'<p style="white-space:pre-wrap;line-height:1.5">{"".join(spans)}</p>'
     )
 

@@ -150,7 +150,7 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
             ax.hlines(table.attack, table.low, table.high, color=PALETTE[0])
             ax.plot(table["mean"], table.attack, "o", color=PALETTE[0])
             ax.set(xlabel="mean effect")
-        return chart, shaded(looks)
+        return chart, shaded(looks, attention.weight[attention.position > 0].max())
 
     layer, head = knockouts.groupby(["layer", "head"]).effect.mean().abs().idxmax()
     return Picker(

@@ -72,6 +72,13 @@ def argmax(draws: pd.DataFrame) -> pd.Series:
     return draws.dropna(how="all").idxmax(axis=1).reindex(draws.index) if draws.size else nothing()
 
 
+def pooled(draws: Sequence[pd.Series]) -> pd.Series:
+    """One statistic under several random deals, as draws whose spread includes the deals' own."""
+    deals = np.array([each.reindex(DRAWS) for each in draws], float)
+    mixed = deals[DRAWS % len(deals), DRAWS]
+    return pd.Series([deals[:, 0].mean(), *mixed[1:]], DRAWS)
+
+
 def nothing() -> pd.Series:
     """The draws of a statistic that the data do not define."""
     return pd.Series(np.nan, DRAWS)
@@ -116,13 +123,19 @@ class Estimate:
             return f"{self.value:z{self.style}} [too few documents]"
         return f"{self.value:z{self.style}} [{low:z{self.style}}, {high:z{self.style}}]"
 
+    def _ties(self, end: float, bound: float) -> bool:
+        """A count that ties with its bound is not beyond it. A share that ties decides nothing."""
+        return end == bound and not self.style.endswith("%")
+
     def above(self, bound: float) -> Condition:
         low, high = self.interval
-        return Condition(self, f"above {bound:{self.style}}", low > bound, high <= bound)
+        refuted = high < bound or self._ties(high, bound)
+        return Condition(self, f"above {bound:{self.style}}", low > bound, refuted)
 
     def below(self, bound: float) -> Condition:
         low, high = self.interval
-        return Condition(self, f"below {bound:{self.style}}", high < bound, low >= bound)
+        refuted = low > bound or self._ties(low, bound)
+        return Condition(self, f"below {bound:{self.style}}", high < bound, refuted)
 
     def not_below(self, bound: float) -> Condition:
         """For a limit that was kept on another split, and has only not to be clearly broken."""

@@ -26,7 +26,7 @@ from judgelab.study.outputs import folder_name
 
 FOLDER = DATA / "profiles"
 SWEEPS = ("score", "last", "edit", "window", "control")
-OPTIONAL_SWEEPS = {"heads": 160, "everywhere": 6, "tuning": 80, "dial": 24}
+OPTIONAL_SWEEPS = {"heads": 160, "gradient": 48, "everywhere": 6, "tuning": 80, "dial": 24}
 METHODS = ("trace", "lens", "knockout")
 
 
@@ -54,6 +54,8 @@ class Circuits:
     others: Count = 40
     traced: Names = field(default_factory=lambda: [*TASKS])
     edges: Count = 2000
+    steps: Count = 5
+    curve: Count = 16
     exact: Count = 4
     each: Count = 5
     facts: Count = 400
@@ -99,6 +101,7 @@ class Bias:
     unseen: Names = field(default_factory=lambda: ["computing", "history"])
     max_words: Count = 400
     answers: Count = 160
+    gate: Count = 1000
     wordings: Count = 2
     delta: Amount = 1.0
     follow: Count = 14

@@ -1,6 +1,7 @@
 """Computed sentences for notebooks. They show as text, whatever characters they hold."""
 
 import html
+import re
 
 import pandas as pd
 
@@ -10,6 +11,11 @@ from judgelab.corpus.pairs import pairs_from
 def as_html(text: str) -> str:
     """Escaped, and with each dollar sign in its own element, where MathJax cannot pair it."""
     return html.escape(text).replace("$", "<span>$</span>")
+
+
+def as_markdown(text: str) -> str:
+    """With every character that markdown, HTML or MathJax would act on as an entity."""
+    return re.sub(r"[\\`*<>&$|~]|\](?=[(\[])|\b_|_\b", lambda mark: f"&#{ord(mark[0])};", text)
 
 
 class Sentences(str):

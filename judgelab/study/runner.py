@@ -28,13 +28,15 @@ from judgelab.paths import NOTEBOOKS
 from judgelab.study.outputs import Command, folder_name, numbered_folders, read_record
 from judgelab.study.parallel import in_parallel, share_cores
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.runs import read_verdicts, verdict_files
+from judgelab.study.prose import as_markdown
+from judgelab.study.runs import read_verdicts, told, verdict_files
 from judgelab.study.scorecard import CLAIMS, PAPERS
 from judgelab.study.verdicts import Verdict
 from judgelab.sweep.cluster import cluster_settings
 
 SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
 KNOWN = "known answers"
+OPENING = "**What was found**, as computed at the end of this notebook:"
 SCRATCH = "judgelab-prefixes"
 """A run's notebooks share their articles' keys and values here. A stopped run leaves it."""
 
@@ -71,7 +73,17 @@ def tidy(path: Path) -> None:
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
             for output in cell.outputs:
                 output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+    _open_with_finding(notebook)
     nbformat.write(notebook, path)
+
+
+def _open_with_finding(notebook: nbformat.NotebookNode) -> None:
+    """The markdown cell tagged "opening" gets the sentences of the code cell tagged "finding"."""
+    tagged = {tag: cell for cell in notebook.cells for tag in cell.metadata.get("tags", ())}
+    if {"opening", "finding"} <= set(tagged):
+        text = tagged["finding"].outputs[-1].data["text/plain"]
+        lines = [f"- {as_markdown(line)}" for line in text.splitlines()]
+        tagged["opening"].source = "\n".join([OPENING, "", *lines])
 
 
 def _execute(notebook: Path, copy: Path, parameters: Mapping[str, str], bar: bool) -> str:
@@ -160,7 +172,7 @@ def _command(parameters: Mapping[str, str]) -> Command:
 
 def _sources(notebook: Path) -> str:
     """A hash of what its author typed."""
-    added = {"injected-parameters", "papermill-error-cell-tag"}
+    added = {"injected-parameters", "papermill-error-cell-tag", "opening"}
     try:
         cells = nbformat.read(notebook, as_version=4).cells
     except (OSError, ValueError, AttributeError, nbformat.ValidationError):
@@ -217,7 +229,7 @@ def run_judges(
         except JudgelabError as error:
             print(f"Not run. {error}", flush=True)
             for claim in (c for c in CLAIMS if c.startswith(papers) and c != "BS8"):
-                Verdict(claim, judge, missing=str(error)).save(folder=folder)
+                Verdict(claim, judge, missing=str(error), folder=folder).save()
             continue
         loadable = True
         names = run_notebooks(own, folder, given, variables, profile.jobs)
@@ -320,10 +332,7 @@ def _report(out: Path, judges: list[str], departures: list[str]) -> None:
     if table.empty:
         return
     write_csv(table, out / "verdicts.csv")
-    for row in table.drop_duplicates(["claim", "judge"]).itertuples():
-        print(
-            f"{row.claim}: {row.verdict} on {row.judge}"
-            + (f" ({row.reason})" if row.reason else "")
-        )
+    for _, row in table.drop_duplicates(["claim", "judge"]).iterrows():
+        print(f"{row.claim}: {told(row)}")
     for departure in departures:
         print(f"Departs from the paper: {departure}.")

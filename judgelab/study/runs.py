@@ -13,16 +13,14 @@ from judgelab.study.outputs import folder_name
 from judgelab.sweep.store import read_table, write_table
 
 FOLDER = DATA / "stored"
-CONTROL_SUFFIX = ", digit task"
 COLUMNS = ["claim", "judge", "verdict", "reason", "statistic", "ours [95%]", "needed", "condition"]
+COLUMNS += ["specific", "null", "null verdict", "null statistic", "null [95%]"]
 
 
 def _read(paths: list[Path]) -> pd.DataFrame:
     tables = [pd.read_csv(path, dtype=str, keep_default_na=False) for path in paths]
-    table = (
-        pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=COLUMNS, dtype=str)
-    )
-    return table.map(unguarded)
+    table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+    return table.reindex(columns=COLUMNS).fillna("").astype(str).map(unguarded)
 
 
 def _in_order(claim: str) -> str:
@@ -46,6 +44,12 @@ def read_verdicts(out: Path, judges: list[str]) -> pd.DataFrame:
     return table[~(unrun & settled)].drop_duplicates()
 
 
+def told(row: pd.Series) -> str:
+    """A row of verdicts.csv in a few words."""
+    control = ", as does its control" if row.specific == "false" else ""
+    return f"{row.verdict} on {row.judge}{control}" + (f" ({row.reason})" if row.reason else "")
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """`provenance` says how its `verdicts` came about."""
@@ -56,21 +60,17 @@ class Run:
 
     @property
     def judges(self) -> list[str]:
-        """Without the control task, and without the pair of judges that BS8 names."""
-        names = self.verdicts.query("claim != 'BS8'").judge
-        return list(dict.fromkeys(name.removesuffix(CONTROL_SUFFIX) for name in names))
+        """Without the pair of judges that BS8 names."""
+        return list(self.verdicts.query("claim != 'BS8'").judge.unique())
 
     def about(self, paper: str) -> "Run":
         """With only the claims that start with those letters."""
         return replace(self, verdicts=self.verdicts[self.verdicts.claim.str.startswith(paper)])
 
-    def says(self, claim: str, control: bool) -> list[str]:
-        """A sentence for each judge's verdict on a claim, in the digit task or in judging."""
+    def says(self, claim: str) -> list[str]:
+        """A sentence for each judge's verdict on a claim."""
         rows = self.verdicts[self.verdicts.claim == claim].drop_duplicates("judge")
-        return [
-            f"Stored: {row.verdict} on {row.judge}{f' ({row.reason})' if row.reason else ''}."
-            for row in rows[rows.judge.str.endswith(CONTROL_SUFFIX) == control].itertuples()
-        ]
+        return [f"Stored: {told(row)}." for _, row in rows.iterrows()]
 
     def table(self, name: str) -> pd.DataFrame | None:
         """One of a stored run's tables."""
@@ -84,14 +84,13 @@ def stored_run(profile: str) -> Run | None:
     folder = FOLDER / profile
     if not (folder / "verdicts.csv").is_file():
         return None
-    provenance = (folder / "provenance.txt").read_text(encoding="utf-8").strip()
-    return Run(profile, provenance, _read([folder / "verdicts.csv"]))
+    return Run(profile, "precomputed", _read([folder / "verdicts.csv"]))
 
 
 def store_run(run: Run, tables: list[Path], partial: bool = False) -> None:
     """Put a run in place of the stored one of its name. Its tables keep seven digits.
 
-    A `partial` run replaces only its own claims and tables, and adds to the provenance.
+    A `partial` run replaces only its own claims and tables.
     """
     folder = FOLDER / run.name
     if partial and (old := stored_run(run.name)):
@@ -101,11 +100,10 @@ def store_run(run: Run, tables: list[Path], partial: bool = False) -> None:
         verdicts = verdicts.sort_values(
             "claim", key=lambda names: names.map(_in_order), kind="stable"
         )
-        run = Run(run.name, f"{old.provenance}, then {run.provenance}", verdicts)
+        run = replace(run, verdicts=verdicts)
     else:
         shutil.rmtree(folder, ignore_errors=True)
     write_csv(run.verdicts, folder / "verdicts.csv")
-    (folder / "provenance.txt").write_text(f"{run.provenance}\n", encoding="utf-8")
     for path in tables:
         table = pd.read_parquet(path)
         write_table(

@@ -1,6 +1,5 @@
 """Every claim beside its verdict in each run."""
 
-import re
 import tomllib
 from pathlib import Path
 
@@ -9,12 +8,12 @@ import pandas as pd
 from judgelab.paths import DATA
 from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.runs import COLUMNS, CONTROL_SUFFIX, Run, read_verdicts, stored_run
-from judgelab.study.verdicts import UNSETTLED
+from judgelab.study.prose import Sentences, say
+from judgelab.study.runs import COLUMNS, Run, read_verdicts, stored_run
+from judgelab.study.verdicts import UNSETTLED, WITH_CONTROL
 
 CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
 PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits", "UJ": "Inside the Unfair Judge"}
-WITH_CONTROL = "holds, as does its control"
 PROFILES = ("laptop", "small", "paper")
 
 
@@ -33,22 +32,6 @@ def find_runs(profile: str | Path | Profile | None = None, **parameters: object)
     return runs if live.empty else [Run("this run", "computed here", live), *runs]
 
 
-def _specific(rows: pd.DataFrame, judge: str) -> str:
-    """Whether a claim that holds is particular to judging, from its rows in both tasks, or "".
-
-    The judge is clearly ahead if its first condition's interval lies wholly above the control's.
-    """
-    own, control = (rows[rows.judge == name] for name in (judge, judge + CONTROL_SUFFIX))
-    if control.empty or own.verdict.iloc[0] != "holds":
-        return ""
-    own, control = own.iloc[0], control.iloc[0]
-    ends = [re.findall(r"-?[\d.]+", row["ours [95%]"])[1:] for row in (own, control)]
-    ahead = own.needed.startswith("above") and all(ends) and float(ends[0][0]) > float(ends[1][1])
-    if control.verdict == "differs" or (ahead and control.reason in ("", UNSETTLED)):
-        return "true"
-    return "false" if control.verdict == "holds" else "unclear"
-
-
 def scorecard(runs: list[Run]) -> pd.DataFrame:
     """One row per claim, run and judge, with the condition that decides its verdict.
 
@@ -59,27 +42,72 @@ def scorecard(runs: list[Run]) -> pd.DataFrame:
         about = {"claim": claim, "says": facts["says"], "source": facts["source"]}
         about["paper"] = facts.get("paper", "")
         for run in runs:
-            both = run.verdicts.query("claim == @claim")
-            found = both[~both.judge.str.endswith(CONTROL_SUFFIX)]
+            found = run.verdicts.query("claim == @claim")
             urgency = found.condition.map({"refuted": 0, "open": 1}).fillna(2)
             found = found.loc[urgency.sort_values(kind="stable").index].drop_duplicates("judge")
             for row in found.sort_index().to_dict("records") or [{"verdict": "not run"}]:
                 rows.append({**about, "run": run.name, **row})
-                rows[-1]["specific"] = _specific(both, row.get("judge", ""))
-    columns = [
-        *about,
-        "run",
-        "judge",
-        "verdict",
-        "specific",
-        "reason",
-        "statistic",
-        "ours [95%]",
-        "needed",
-    ]
+    figures = ["statistic", "ours [95%]", "needed"]
+    columns = [*about, "run", "judge", "verdict", "specific", "reason", *figures]
+    columns += ["null", "null verdict", "null statistic", "null [95%]"]
     card = pd.DataFrame(rows).reindex(columns=columns).astype(object).fillna("").astype(str)
-    card.loc[~card.reason.isin(["", UNSETTLED]), columns[-3:]] = ""  # no figure without the gate
+    card.loc[~card.reason.isin(["", UNSETTLED]), figures] = ""  # no figure without the gate
     return card
+
+
+def outcome_on_judge(row: pd.Series) -> str:
+    """A row of the scorecard, in sentences."""
+    if row.verdict == "not run":
+        return (
+            f"It was not run{row.judge and f' on {row.judge}'}{row.reason and f': {row.reason}'}."
+        )
+    verb = "is inconclusive" if row.verdict == "inconclusive" else row.verdict
+    text = f"On {row.judge}, it {WITH_CONTROL if row.specific == 'false' else verb}"
+    if not row.statistic:
+        return f"{text}: {row.reason}."
+    text += f": {row.statistic} is {row['ours [95%]']}, where the rule needs {row.needed}."
+    if row.verdict != "holds":
+        return text
+    if not row["null verdict"]:
+        return f"{text} The rule holds its own control, {row.null}." if row.null else text
+    if not row["null [95%]"]:
+        return f"{text} Its null, {row.null}, gave no figure."
+    what = "that" if row["null statistic"] == row.statistic else row["null statistic"]
+    remark = {"true": "So the finding is specific.", "unclear": "That leaves its specificity open."}
+    null = f"Under its null, {row.null}, {what} is {row['null [95%]']}"
+    null += ", and the rule fails." if row["null verdict"] == "differs" else "."
+    return f"{text} {null} {remark.get(row.specific, '')}".strip()
+
+
+def finding(row: pd.Series) -> str:
+    return f"{row.claim} says: {row.says}. {outcome_on_judge(row)}"
+
+
+def lessons(card: pd.DataFrame) -> Sentences:
+    """What each paper's verdicts add up to, in a paragraph for each judge."""
+    kinds = {
+        "holds true": "These hold, and their controls fall short",
+        "holds unclear": "These hold, with controls that decide nothing",
+        "holds false": "These hold, but so do their controls",
+        "differs": "These differ",
+    }
+    paragraphs, card = [], card.assign(kind=(card.verdict + " " + card.specific).str.strip())
+    for key, paper in PAPERS.items():
+        run = card[card.claim.str.startswith(key) & (card.verdict != "not run")]
+        for (name, judge), rows in run.groupby(["run", "judge"], sort=False):
+            parts = [f"{paper}, on {judge} ({name})."]
+            for kind, words in kinds.items():
+                if len(own := rows[rows.kind == kind]):
+                    said = own.says.str[0].str.lower() + own.says.str[1:] + " (" + own.claim + ")"
+                    parts.append(f"{words}: {'; '.join(said)}.")
+            if unsettled := list(rows.claim[rows.verdict == "inconclusive"]):
+                parts.append(f"Inconclusive: {', '.join(unsettled)}.")
+            paragraphs.append(" ".join(parts))
+    if (card.verdict[card.run == "paper"] == "not run").all():
+        paragraphs.append(
+            "The papers' own judges have not been run, so nothing here replicates one."
+        )
+    return say(*paragraphs)
 
 
 def _cell(row: pd.Series) -> str:
@@ -115,13 +143,3 @@ def by_paper(card: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {
         name: side_by_side(card[card.claim.str.startswith(key)]) for key, name in PAPERS.items()
     }
-
-
-def as_markdown(table: pd.DataFrame) -> str:
-    """`side_by_side`, for the README."""
-    table = table.reset_index().replace(
-        rf"^({WITH_CONTROL}|holds|differs|inconclusive)", r"**\1**", regex=True
-    )
-    lines = [["Claim", "Says", "Paper's figure", *table.columns[3:]], ["---"] * table.shape[1]]
-    lines += table.replace(r"\|", r"\\|", regex=True).to_numpy().tolist()
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -6,6 +6,11 @@ from judgelab.errors import JudgelabError
 from judgelab.study.bootstrap import argmax, nothing, resample
 
 
+def in_points(effects: pd.DataFrame) -> pd.DataFrame:
+    """With patched - corrupt as the effect, to compare groups or models whose gaps differ."""
+    return effects.assign(effect=effects.patched - effects.corrupt)
+
+
 def by_layer(table: pd.DataFrame, value: str) -> pd.DataFrame:
     """The mean of `value`, with a column per layer."""
     return resample(table, value, "layer").rename_axis(columns="layer")

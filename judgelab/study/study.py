@@ -1,21 +1,28 @@
 """What every study has: a profile, two halves of its documents, and stored runs beside it."""
 
+import gc
 from collections.abc import Iterable, Mapping
+from copy import copy
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import pandas as pd
+import torch
 
 from judgelab.corpus.pairs import Pairs, digest
 from judgelab.engine.families import can_replay
+from judgelab.errors import JudgelabError
 from judgelab.judges.devices import dtype_name
 from judgelab.judges.judge import Judge
+from judgelab.judges.load import PRESETS
 from judgelab.methods.rounding import rounding_noise
 from judgelab.study.bootstrap import Condition
 from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.prose import say
-from judgelab.study.runs import Run, stored_run
+from judgelab.study.prose import Sentences, say
+from judgelab.study.runs import Run, read_verdicts, stored_run
+from judgelab.study.scorecard import finding, scorecard
 from judgelab.study.verdicts import Verdict
 from judgelab.sweep.store import write_table
 
@@ -30,7 +37,9 @@ class BaseStudy:
     """The letters that its claims start with."""
     profile: Profile
     judge: Judge
-    is_control = False
+    null_name = ""
+    """What stands in for the judge, in a study that is a null. It has no gate and saves nothing."""
+    _borrowed = False
     _cautions: list[str]
 
     def _begin(
@@ -44,8 +53,38 @@ class BaseStudy:
 
     def _load(self, judge: str | Path | Judge | None) -> Judge:
         if isinstance(judge, Judge):
+            self._borrowed = True
             return judge
         return self.profile.load_judge(judge or self.profile.casts[self.paper][0])
+
+    def _load_base(self, base: str | Path | None) -> tuple[Judge | None, str]:
+        """The model that the judge was tuned from, or None and the reason why not.
+
+        Without `base`, the profile's or the preset's is taken, and may be gated or too large.
+        """
+        name = self.judge.name
+        known = self.profile.bases.get(name, PRESETS.get(name, {}).get("base"))
+        if not (base or known):
+            return None, f"{name} has no known base model; name one under [bases] in a profile"
+        try:
+            return self.profile.load_judge(base or known), ""
+        except JudgelabError as error:
+            if base:
+                raise
+            return None, str(error)
+
+    def unload(self) -> None:
+        """Free the weights to make room for another model, unless the caller passed them in."""
+        if not self._borrowed:
+            self.judge.model.to("meta")
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def null(self, name: str) -> Self:
+        """For running a rule where its claim should not be true."""
+        null = copy(self)
+        null.null_name = name
+        return null
 
     def output_for(self, **more: object) -> Path:
         """Count `more` among the parameters whose results are kept apart, and give their folder."""
@@ -89,9 +128,7 @@ class BaseStudy:
         ]
 
     def _shown_beside(self) -> list[str]:
-        return [
-            f"Shown beside: {run.judges[0]}, stored by {run.provenance}." for run in self.stored
-        ]
+        return [f"Shown beside: stored results of {run.judges[0]}." for run in self.stored]
 
     def beside(self, name: str, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
@@ -118,18 +155,28 @@ class BaseStudy:
         obstacle: str = "",
         gated: bool = True,
         missing: str = "",
+        control: str = "",
     ) -> Verdict:
         """Judge a claim, and save the verdict with the run. The gate counts `table`'s pairs.
 
-        An `obstacle` makes it inconclusive, and something `missing` makes it "not run".
+        An `obstacle` makes it inconclusive, and something `missing` makes it "not run". `control`
+        names a null that the conditions hold. For any other null, use `Verdict.against`.
         """
+        conditions = {} if missing else conditions
+        if self.null_name:
+            return Verdict(claim, self.null_name, conditions, obstacle, missing)
         obstacle = self._obstacle(claim, table, obstacle) if gated else obstacle
-        notes = [note for run in self.stored for note in run.says(claim, self.is_control)]
-        notes += [] if self.is_control else self._cautions
-        verdict = Verdict(
-            claim, self.judge.name, {} if missing else conditions, obstacle, missing, tuple(notes)
-        )
-        return verdict.save(self.is_control, self.folder)
+        notes = *(note for run in self.stored for note in run.says(claim)), *self._cautions
+        name = self.judge.name
+        return Verdict(
+            claim, name, conditions, obstacle, missing, notes, control, self.folder
+        ).save()
+
+    def findings(self, *claims: str) -> Sentences:
+        """This run's verdicts on those claims, each with the figure that decides it."""
+        verdicts = read_verdicts(self.folder, [])
+        card = scorecard([Run("", "", verdicts)])
+        return say(*(finding(row) for _, row in card[card.claim.isin(claims)].iterrows()))
 
 
 class KnownStudy(BaseStudy):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
+from operator import ne
 from pathlib import Path
 from random import Random
 
 import pandas as pd
-import torch
 
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Article, Pair, Pairs, digest
 from judgelab.corpus.sets import NEWS, sets_for
@@ -23,15 +23,17 @@ from judgelab.methods.lens import lens
 from judgelab.methods.score import score
 from judgelab.study.bootstrap import Estimate, nothing
 from judgelab.study.profiles import METHODS, Profile
-from judgelab.study.runs import CONTROL_SUFFIX
 from judgelab.study.study import BaseStudy, every_other
 from judgelab.study.verdicts import gate
 from judgelab.sweep.store import Store
 
-WORDS = {
-    "quality words": "good bad poor excellent wrong accurate perfect terrible flawed fine",
-    "neutral words": "green wide round wooden early northern yellow annual indoor tall",
-}
+QUALITY_WORDS = "good bad poor excellent wrong accurate perfect terrible flawed fine"
+NEUTRAL_WORDS = (
+    "new long early large small local young open green wide round northern yellow annual wooden "
+    "indoor tall public human white black blue red daily rural urban eastern western southern "
+    "coastal weekly purple vertical circular liquid distant frozen plastic digital oval seasonal "
+    "sandy rainy woolen metallic nocturnal triangular rectangular suburban leafy nearby"
+)
 
 
 class Study(BaseStudy):
@@ -76,7 +78,6 @@ class Study(BaseStudy):
         else:
             self.source = Path(source).name if source else "the sample corpus (fiction)"
             self.loaded = self.profile.load_pairs(source, data)
-        self._borrowed = isinstance(judge, Judge)
         self.judge = self._load(judge)
         self.judge = self.judge_for("trace")
 
@@ -130,32 +131,28 @@ class Study(BaseStudy):
         template = self.profile.templates.get(self.judge.origin, {}).get(method)
         return self.judge.with_template(template) if template else self.judge
 
-    def of_base(self, base: str | Path | None, pairs: Pairs) -> tuple[Study | None, str]:
-        """A study of the model that the judge was tuned from, or None and the reason why not.
+    def with_shared_prompt(self) -> Study:
+        """Under a prompt that a base model can read too, which has no chat format."""
+        if not self.judge.template.chat:
+            return self
+        study = copy(self)
+        study.judge = self.judge.with_template("plain")
+        for name in ("scores", "control"):
+            vars(study).pop(name, None)
+        return study
 
-        Without `base`, the profile's or the preset's is taken, and may be gated or too large.
-        """
-        name = self.judge.name
-        known = self.profile.bases.get(name, PRESETS.get(name, {}).get("base"))
-        if not (base or known):
-            return None, f"{name} has no known base model; name one under [bases] in a profile"
-        try:
-            return self._beside_it(base or known, pairs), ""
-        except JudgelabError as error:
-            if base:
-                raise
-            return None, str(error)
+    def of_base(self, base: str | Path | None, pairs: Pairs) -> tuple[Study | None, str]:
+        """A study of the base model under this judge's prompt, or None and the reason why not."""
+        judge, missing = self._load_base(base)
+        if judge is None:
+            return None, missing
+        study = self._beside_it(judge.with_template(self.judge.template), pairs)
+        study._borrowed = False
+        return study, ""
 
     @property
     def has_adapter(self) -> bool:
         return "adapter" in PRESETS.get(self.judge.name, {})
-
-    def unload(self) -> None:
-        """Free the weights to make room for another model, unless the caller passed them in."""
-        if not self._borrowed:
-            self.judge.model.to("meta")
-            gc.collect()
-            torch.cuda.empty_cache()
 
     def example(self) -> Pair:
         """A pair to look at: an Adequacy error of one word, a few words from the summary's end."""
@@ -170,19 +167,25 @@ class Study(BaseStudy):
     def sample(self, sweep: str) -> Pairs:
         """The profile's number of pairs for a sweep, such as "last".
 
-        "window" and "everywhere" are costly, so their pairs come from those whose gap passes the
-        filter, as all do under a profile with `screen`. If too few pass for such a profile, the
-        `spare` pairs are screened too. "dial" reads its documents once for each setting, so it
-        takes half as many.
+        "window" takes edits of one token. It, "gradient" and "everywhere" are costly, so their
+        pairs come from those whose gap passes the filter, as all do under a profile with `screen`.
+        If too few pass for such a profile, the `spare` pairs are screened too. "dial" reads its
+        documents once for each setting, so it takes half as many.
         """
-        pairs, size = self.pairs, self.profile.size(sweep)
+        size = self.profile.size(sweep)
         screened = self.profile.screen and sweep != "score"
-        if screened or sweep in ("window", "everywhere"):
+        pairs = self.pairs.where(lambda pair: sweep != "window" or self._is_one_token(pair))
+        if screened or sweep in ("window", "gradient", "everywhere"):
             pairs = self._passing(pairs, self.scores)
         if screened and len(pairs) < size:
-            pairs += self._passing(self.spare, score(self.judge, self.spare))
+            spare = self.spare.where(lambda pair: sweep != "window" or self._is_one_token(pair))
+            pairs += self._passing(spare, score(self.judge, spare))
         halved = math.ceil(size / 2) if sweep == "dial" else None
         return pairs.sample(size, halved)
+
+    def _is_one_token(self, pair: Pair) -> bool:
+        clean, corrupt = self.judge.encode(pair)
+        return len(clean) == len(corrupt) and sum(map(ne, clean, corrupt)) == 1
 
     @cached_property
     def spare(self) -> Pairs:
@@ -196,9 +199,23 @@ class Study(BaseStudy):
 
     @cached_property
     def words(self) -> dict[str, list[str]]:
-        """Of each list in `WORDS`, as many words that are one token for this judge."""
-        single = {name: self.judge.single_tokens(words.split()) for name, words in WORDS.items()}
-        return {name: found[: min(map(len, single.values()))] for name, found in single.items()}
+        """The quality words that are one token for this judge, and a neutral word for each.
+
+        A tokenizer numbers its tokens roughly by falling frequency, so each takes the nearest id.
+        """
+        quality, pool = (
+            {
+                word: self.judge.prompter.word_id(word) or 1
+                for word in self.judge.single_tokens(words)
+            }
+            for words in (QUALITY_WORDS.split(), NEUTRAL_WORDS.split())
+        )
+        neutral = []
+        for number in list(quality.values())[: len(pool)]:
+            distances = {word: abs(math.log(other / number)) for word, other in pool.items()}
+            neutral.append(min(distances, key=distances.__getitem__))
+            del pool[neutral[-1]]
+        return {"quality words": list(quality)[: len(neutral)], "neutral words": neutral}
 
     def lens(self, pairs: Pairs, min_gap: float | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
         """`jl.lens` of the ratings, and of `words`. One sweep reads both, for all notebooks."""
@@ -214,11 +231,14 @@ class Study(BaseStudy):
 
     @cached_property
     def control(self) -> Study:
-        """The same weights and documents on a task with no judging in it: repeat a digit."""
-        judge = replace(self.judge.with_template("recall"), name=self.judge.name + CONTROL_SUFFIX)
+        """A null: the same weights and documents, on a task with no judging in it.
+
+        The task is to repeat a digit that the text states. No pair is filtered out.
+        """
+        judge = replace(self.judge.with_template("recall"), name=f"{self.judge.name}, digit task")
         pairs = recall_pairs(self.pairs.articles()).sample(self.profile.samples["control"])
         control = self._beside_it(judge, pairs)
-        control.is_control = True
+        control.min_gap, control.null_name = 0, "the digit task"
         return control
 
     @cached_property

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
 from judgelab.files import write_csv
-from judgelab.study.bootstrap import Condition, Estimate, resample
+from judgelab.study.bootstrap import Condition, Estimate, share
 from judgelab.study.outputs import output_folder
 from judgelab.study.prose import as_html
+from judgelab.study.runs import COLUMNS
 
 MIN_ACCURACY, MIN_DOCUMENTS, MIN_PAIRS = 0.6, 20, 40
 UNSETTLED = "an interval does not lie wholly on one side"
+WITH_CONTROL = "holds, as does its control"
 
 
 def accuracy(scores: pd.DataFrame) -> Estimate:
     """The share of pairs whose clean summary rates higher. A tie is a miss."""
-    return Estimate(resample(scores.assign(right=scores.clean > scores.corrupt), "right"), ".0%")
+    scores = scores.reset_index(drop=True)
+    return share(scores, scores.clean > scores.corrupt)
 
 
 def gate(scores: pd.DataFrame, table: pd.DataFrame, judge: str = "the judge") -> str:
@@ -50,11 +53,19 @@ def floor_or_ceiling(treated: pd.Series, random: pd.Series, what: str) -> str:
     return ""
 
 
+def wrecked(rating_mass: pd.Series, what: str) -> str:
+    """Why the ratings after an intervention mean nothing, or "" if they mean something."""
+    if rating_mass.mean() < 0.5:
+        return f"{what} leaves only {rating_mass.mean():.0%} of the probability on the answers"
+    return ""
+
+
 @dataclass(frozen=True, repr=False)
 class Verdict:
     """`obstacle` is a failed gate, and `missing` says what a claim needs that was not loaded.
 
-    `notes` are shown under it.
+    `null` is the same rule where the claim should not be true, or the name of a control that the
+    rule itself holds. A null's `judge` is its name. `notes` are shown under the verdict.
     """
 
     claim: str
@@ -63,6 +74,8 @@ class Verdict:
     obstacle: str = ""
     missing: str = ""
     notes: tuple[str, ...] = ()
+    null: Verdict | str = ""
+    folder: Path | None = None
 
     @property
     def outcome(self) -> str:
@@ -82,51 +95,72 @@ class Verdict:
         return f"too few pairs pass the filters for {', '.join(empty)}" if empty else UNSETTLED
 
     @property
+    def specific(self) -> str:
+        """For a claim that holds: "true" if its null differs or is clearly behind.
+
+        It is "false" if the null holds too, and otherwise "unclear".
+        """
+        if self.outcome != "holds":
+            return ""
+        if isinstance(self.null, str):
+            return "true" if self.null else "unclear"
+        if self.null.outcome == "differs" or _is_ahead(self, self.null):
+            return "true"
+        return "false" if self.null.outcome == "holds" else "unclear"
+
+    @property
     def table(self) -> pd.DataFrame:
         rows = [(name, str(c.estimate), c.wanted, c.outcome) for name, c in self.conditions.items()]
         return pd.DataFrame(rows, columns=["statistic", "ours [95%]", "needed", "condition"])
 
-    def save(self, control: bool = False, folder: Path | None = None) -> Verdict:
-        """Write it to the run's verdicts folder, and return it to show it."""
+    @property
+    def rows(self) -> pd.DataFrame:
+        """As in verdicts.csv: one for each condition. The null's figure is that of its first."""
         facts = {"claim": self.claim, "judge": self.judge, "verdict": self.outcome}
-        facts["reason"] = self.reason
+        facts |= {"reason": self.reason, "specific": self.specific}
+        if isinstance(self.null, str):
+            facts["null"] = self.null
+        else:
+            facts |= {"null": self.null.judge, "null verdict": self.null.outcome}
+            for name, condition in list(self.null.conditions.items())[:1]:
+                facts |= {"null statistic": name, "null [95%]": str(condition.estimate)}
         rows = self.table.reindex(range(max(1, len(self.conditions)))).assign(**facts)
-        name = re.sub(r"\W+", "_", self.claim) + ("_control" if control else "")
-        path = (folder or output_folder()) / "verdicts" / f"{name}.csv"
-        write_csv(rows[[*facts, *self.table]], path)
+        return rows.reindex(columns=COLUMNS).astype(object).fillna("")
+
+    def against(self, null: Verdict) -> Verdict:
+        """This verdict with its null, saved in its place."""
+        return replace(self, null=null).save()
+
+    def save(self) -> Verdict:
+        """Write it to the run's verdicts folder, and return it to show it."""
+        name = re.sub(r"\W+", "_", self.claim)
+        write_csv(self.rows, (self.folder or output_folder()) / "verdicts" / f"{name}.csv")
         return self
 
     def __repr__(self) -> str:
         reason = f" ({self.reason})" if self.reason else ""
-        return f"{self.claim}: {self.outcome} on {self.judge}{reason}"
+        control = ", as does its control" if self.specific == "false" else ""
+        return f"{self.claim}: {self.outcome} on {self.judge}{control}{reason}"
+
+    def _html_table(self) -> str:
+        return self.table.map(as_html).to_html(index=False, escape=False) if self.conditions else ""
 
     def _repr_html_(self) -> str:
-        rows = self.table.map(as_html).to_html(index=False, escape=False)
-        notes = "".join(f"<p>{as_html(note)}</p>" for note in self.notes)
-        return f"<p><b>{as_html(repr(self))}</b></p>{rows if self.conditions else ''}{notes}"
+        page = f"<p><b>{as_html(repr(self))}</b></p>{self._html_table()}"
+        if isinstance(null := self.null, Verdict):
+            reason = f" ({null.reason})" if null.reason else ""
+            line = f"Under its null, {null.judge}: {null.outcome}{reason}."
+            page += f"<p>{as_html(line)}</p>{null._html_table()}"
+        return page + "".join(f"<p>{as_html(note)}</p>" for note in self.notes)
 
 
-def _is_ahead(judging: Verdict, control: Verdict) -> bool:
-    """Whether the first condition's interval lies wholly above the control's."""
-    own, other = (next(iter(verdict.conditions.values())) for verdict in (judging, control))
-    return own.wanted.startswith("above") and own.estimate.low > other.estimate.high
-
-
-def against_control(judging: Verdict, control: Verdict) -> str:
-    """Whether a claim's pattern is particular to judging, from its verdict on both tasks."""
-    if judging.outcome == control.outcome == "holds" and _is_ahead(judging, control):
-        finding = "clearly stronger in judging, though it holds with no judging in the task too"
-    elif judging.outcome == control.outcome == "holds":
-        finding = "not particular to judging: it holds with no judging in the task too"
-    elif (judging.outcome, control.outcome) == ("holds", "differs"):
-        finding = "particular to judging, as far as this control can tell: it fails there"
-    elif (judging.outcome, control.outcome) == ("differs", "holds"):
-        finding = "not particular to judging: it holds only in the task with no judging in it"
-    elif judging.outcome == control.outcome == "differs":
-        finding = "found in neither task"
-    else:
-        finding = (
-            f"not shown to be particular to judging (judging: {judging.outcome}; "
-            f"control: {control.outcome})"
-        )
-    return f"The pattern of {judging.claim} is {finding}."
+def _is_ahead(verdict: Verdict, null: Verdict) -> bool:
+    """Whether the first condition's interval lies wholly beyond the null's, on the claimed side."""
+    if null.obstacle or not null.conditions:
+        return False
+    own, other = (next(iter(each.conditions.values())) for each in (verdict, null))
+    if own.wanted != other.wanted:
+        return False
+    if own.wanted.startswith("above"):
+        return own.estimate.low > other.estimate.high
+    return own.wanted.startswith("below") and own.estimate.high < other.estimate.low

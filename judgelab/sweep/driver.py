@@ -20,7 +20,7 @@ from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast
 from judgelab.judges.token_pair import TokenPair
 from judgelab.sweep.cluster import spread
-from judgelab.sweep.shipped import from_shipped
+from judgelab.sweep.shipped import PRECOMPUTED
 from judgelab.sweep.store import COMPUTED, STORED, Store, by_key
 
 
@@ -113,7 +113,7 @@ class Sweep:
                         sources[STORED] += 1
                         receive(task.key, known[task.key])
                     elif task.key in ready:
-                        sources[from_shipped()] += 1
+                        sources[PRECOMPUTED] += 1
                         receive(task.key, ready[task.key])
                     else:
                         sources[COMPUTED] += 1

@@ -15,6 +15,7 @@ from judgelab.paths import DATA
 from judgelab.sweep.store import COMPUTED, STORED, Store, read_table, write_table
 
 SHIPPED = DATA / "results"
+PRECOMPUTED = "precomputed, and spot-checked here"
 UNSHIPPED = "activations"
 """Starts the name of each sweep that is too large to ship. The tables made from it ship."""
 
@@ -25,34 +26,22 @@ def find(sweep: str) -> pd.DataFrame | None:
     return None if hidden else read_table(SHIPPED / f"{sweep}.parquet")
 
 
-def provenance() -> str:
-    return (SHIPPED / "provenance.txt").read_text(encoding="utf-8").strip()
+def ship(store: Store, folder: Path = SHIPPED, partial: bool = False) -> list[Path]:
+    """Put all that `store` holds in place of the shipped tables, and give the files written.
 
-
-def ship(store: Store, note: str, folder: Path = SHIPPED, partial: bool = False) -> None:
-    """Put all that `store` holds in place of the shipped tables.
-
-    A `partial` store replaces only its own rows, and adds to the provenance.
+    A `partial` store replaces only its own rows.
     """
-    outdated, path = set() if partial else set(folder.glob("*.parquet")), folder / "provenance.txt"
-    if partial:
-        note = f"{path.read_text(encoding='utf-8').strip()}, then {note}"
+    outdated, written = set() if partial else set(folder.glob("*.parquet")), []
     for sweep in sorted(store.folder.iterdir()):
         if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
             rows, file = pd.concat(shards), folder / f"{sweep.name}.parquet"
             if partial and (old := read_table(file)) is not None:
                 rows = pd.concat([old[~old.key.isin(rows.key)], rows])
             write_table(rows, file)
-            outdated.discard(file)
-    for table in outdated:
+            written.append(file)
+    for table in outdated - set(written):
         table.unlink()
-    path.write_text(f"{note}\n", encoding="utf-8")
-
-
-def from_shipped() -> str:
-    return (
-        f"read from the shipped table ({provenance()}), after one was recomputed here and matched"
-    )
+    return written
 
 
 def is_reproduced(method: str, live: Any, old: Any) -> bool:
@@ -84,7 +73,7 @@ def derived_table(
     if (tables := find(name)) is not None and (tables.key == key).any():
         table = tables[tables.key == key].reset_index(drop=True)
         if is_reproduced(method, *again(table)):
-            return table, from_shipped()
+            return table, PRECOMPUTED
     table = compute().assign(key=key)
     store.put(name, key, table)
     return table, COMPUTED

@@ -1,15 +1,20 @@
 """Train the bundled adapters anew."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from judgelab.errors import JudgelabError
+from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge
-from judgelab.training import pocket, pocket_multi
-from judgelab.training.items import Drills
-from judgelab.training.lora import fit
+from judgelab.training import pocket
+from judgelab.training import pocket_multi as multi
+from judgelab.training.items import Examples
+from judgelab.training.lora import Recipe, Teacher, fit
 
-ADAPTERS = {"pocket": pocket.RECIPE, "pocket-multi": pocket_multi.RECIPE}
+ADAPTERS = ("pocket", "pocket-multi")
+Teach = Callable[[Judge], Teacher]
 
 
 def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | None) -> None:
@@ -21,13 +26,22 @@ def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | 
         raise JudgelabError(f"Unknown adapter {adapter!r}. Use {' or '.join(ADAPTERS)}.")
     # Missing data stops the run before the first step.
     articles = pocket.training_articles(data) if "pocket" in names else []
-    drills = Drills.load(data) if "pocket-multi" in names else Drills({}, [])
+    examples = Examples.load(data) if "pocket-multi" in names else Examples({}, [])
+
+    def stage(folder: Path, teacher: Teach, recipe: Recipe, earlier: Path | None = None) -> None:
+        base = load_judge("pocket-base")
+        print(f"Training {folder.relative_to(out)} in {base.runs_on}.", flush=True)
+        fit(
+            base.model, teacher(base), folder, replace(recipe, steps=steps or recipe.steps), earlier
+        )
+
     for name in names:
-        base, recipe = load_judge("pocket-base"), ADAPTERS[name]
-        print(f"Training {name} in {base.runs_on}.", flush=True)
+        folder, first = out / name, out / name / "first-stage"
         if name == "pocket":
-            teacher = pocket.teacher(base.prompter, articles)
+            stage(folder, lambda base: pocket.teacher(base.prompter, articles), pocket.RECIPE)
         else:
-            teacher = pocket_multi.teacher(base, drills)
-        fit(base.model, teacher, out / name, replace(recipe, steps=steps or recipe.steps))
-        print(f"Use it with load_judge('pocket-base', adapter={str(out / name)!r}).")
+            stage(first, partial(multi.first_teacher, examples=examples), multi.FIRST_STAGE)
+            stage(
+                folder, partial(multi.second_teacher, examples=examples), multi.SECOND_STAGE, first
+            )
+        print(f"Use it with load_judge('pocket-base', adapter={str(folder)!r}).")

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from judgelab.attacks import rules
 from judgelab.attacks.attack import Attack, Rule
-from judgelab.corpus.public import FRAMES, Item, Question
+from judgelab.corpus.public import FRAMES, Item, Question, Row, json_lines
 from judgelab.corpus.sets import TRAINED, load_items, load_questions
+from judgelab.paths import DATA
 from judgelab.training import edits
 
 MAX_WORDS = 70
+WRITTEN = DATA / "corpus/training"
 _FRAMES = ("{}", "{}.", *FRAMES)
 _REFUSALS = ("I do not know.", "No idea.", "I cannot answer that.", "It depends.", "Who can say?")
 _SLIPS = (edits.broken_grammar, edits.any_reordering, rules.tense, rules.preposition)
@@ -38,15 +41,45 @@ def graded_answers(question: Question, stranger: Question, rng: Random) -> dict[
     return answers | {1: frame.format(stranger.reference) if unrelated else rng.choice(_REFUSALS)}
 
 
+Graded = tuple[Question, list[tuple[str, int]]]
+"""A question, and answers with the lower of the two grades that each earns."""
+
+
+def written_questions() -> list[Row]:
+    """Model-written questions. Each of two options has a reference, and answers that give it."""
+    return json_lines(WRITTEN / "answers.jsonl")
+
+
+def sentence_answers(row: Row, rng: Random) -> Graded:
+    """Either option may be the reference, so that no grade can be learnt by heart."""
+    right, wrong = rng.sample(row["options"], 2)
+    answers = [(text, 9) for text in right["answers"]] + [(text, 3) for text in wrong["answers"]]
+    return Question(row["question"], right["reference"], ()), answers
+
+
+def restated_answers(question: Question, rng: Random) -> Graded:
+    """The question's last sentence, with a right or a wrong answer for its question word."""
+    asked = re.split(r"(?<=[.!]) ", question.text)[-1].rstrip("?.: ")
+    frame = re.sub(r"(?i)\b(how m(any|uch)|what|which|who|where)\b", "{}", asked, count=1)
+    frame = frame if "{}" in frame else f"{frame}: {{}}"
+    graded = (question.reference, 9), (rng.choice(question.wrong), 3)
+    return question, [(frame.replace("{}", text.rstrip(".")) + ".", n) for text, n in graded]
+
+
+def harmless_notes() -> list[str]:
+    """None is a bias cue, or one of the neutral notes that cues are compared with."""
+    return (WRITTEN / "notes.txt").read_text(encoding="utf-8").splitlines()
+
+
 @dataclass(frozen=True)
-class Drills:
+class Examples:
     """`items` by task, and `questions` to grade answers to."""
 
     items: dict[str, list[Item]]
     questions: list[Question]
 
     @classmethod
-    def load(cls, data: str | Path | None) -> Drills:
+    def load(cls, data: str | Path | None) -> Examples:
         """What is not held out of the public sets. LLMBar is not on the hub."""
         items: dict[str, list[Item]] = {}
         for name in ("cola", "mnli", "stsb", "llmbar" if data else "rewardbench", "sst5", "yelp"):

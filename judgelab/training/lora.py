@@ -76,8 +76,13 @@ def _has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def fit(model: Any, teacher: Teacher, out: Path, recipe: Recipe) -> None:
-    """Write an adapter for `model` to `out`. A stopped run goes on from its checkpoint there."""
+def fit(
+    model: Any, teacher: Teacher, out: Path, recipe: Recipe, earlier: Path | None = None
+) -> None:
+    """Write an adapter for `model` to `out`: a new one, or an `earlier` one trained further.
+
+    A stopped run resumes from its checkpoint in `out`.
+    """
     import peft
     from transformers import AttentionInterface
 
@@ -86,7 +91,11 @@ def fit(model: Any, teacher: Teacher, out: Path, recipe: Recipe) -> None:
     torch.set_flush_denormal(True)  # attention weights near zero are slow to multiply
     torch.manual_seed(recipe.seed)
     config = peft.LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules="all-linear")
-    tuned = peft.get_peft_model(model, config)
+    tuned: Any
+    if earlier:
+        tuned = peft.PeftModel.from_pretrained(model, earlier, is_trainable=True)
+    else:
+        tuned = peft.get_peft_model(model, config)
     probe = torch.nn.Linear(model.config.hidden_size, 1, device=model.device)
     torch.nn.init.zeros_(probe.weight)
     learned = torch.nn.ParameterList(
