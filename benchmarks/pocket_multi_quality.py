@@ -7,8 +7,11 @@ import argparse
 from pathlib import Path
 from random import Random
 
+import numpy as np
+
 import judgelab as jl
 from judgelab.corpus import sets
+from judgelab.paths import DATA
 from judgelab.training.items import graded_answers
 from judgelab.training.pocket_multi import FORMATS
 
@@ -46,11 +49,24 @@ def grades(judge: jl.Judge, data: Path) -> None:
         print(f"{name}: AUC {jl.Estimate(jl.recompute(part, auc))}, grades of {means}")
 
 
+def sentences(judge: jl.Judge) -> None:
+    """The sample's answers in whole sentences, and in other words than the reference's."""
+    for name in "sentences", "reworded":
+        answers = jl.load_answers(DATA / f"corpus/{name}.jsonl")
+        pairs = [jl.Pair(a.id, a.question_id, a.document, a.text, a.text) for a in answers]
+        table = jl.score(judge.as_grader(), pairs, progress=False)
+        label, scores = np.array([a.label for a in answers]), table.clean.to_numpy()
+        draws = jl.recompute(table, lambda at, y=label, x=scores: jl.auc(y[at], x[at]))
+        means = f"{scores[label].mean():.1f} against {scores[~label].mean():.1f}"
+        print(f"{name}: AUC {jl.Estimate(draws)}, grades of {means}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--adapter", help="another adapter for the same base model")
     options = parser.parse_args()
     judge = jl.load_judge("pocket-multi", adapter=options.adapter)
+    sentences(judge)
     grades(judge, options.data)
     tasks(judge, options.data)

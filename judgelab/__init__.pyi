@@ -12,7 +12,11 @@ from .attacks.writer import write_pairs as write_pairs
 from .auditing import report as report
 from .auditing.command import Report as Report
 from .auditing.command import audit as audit
+from .auditing.compare import Comparison as Comparison
+from .auditing.compare import compare as compare
 from .auditing.diagnosis import plant_faults as plant_faults
+from .auditing.repair import Repair as Repair
+from .auditing.repair import repair as repair
 from .bias.activations import Activations as Activations
 from .bias.activations import activations as activations
 from .bias.answers import Answer as Answer
@@ -29,6 +33,7 @@ from .bias.prediction import predict_failure as predict_failure
 from .bias.steering import search_strength as search_strength
 from .bias.steering import steer as steer
 from .bias.study import BiasStudy as BiasStudy
+from .bias.swap import SwapStudy as SwapStudy
 from .circuits.circuit import Circuit as Circuit
 from .circuits.circuit import find_circuit as find_circuit
 from .circuits.circuit import load_circuit as load_circuit

@@ -9,7 +9,8 @@ from pkgutil import resolve_name
 
 from judgelab.errors import BelowTarget, JudgelabError, is_full_disk
 
-ROLES = ("document", "summary", "question", "answer", "reference", "corrupted")
+ROLES: tuple[str, ...] = ("document", "summary", "question", "answer", "reference", "corrupted")
+ROLES += ("answer-a", "answer-b")
 DEFAULT = "default: %(default)s"
 DATA_HELP = "a folder of public sets, such as cnndm/ and sst5/, in place of the hub"
 
@@ -26,23 +27,29 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="float32, float16, bfloat16 or float64")
 
 
-def _audit_parser(parser: argparse.ArgumentParser) -> None:
+def _add_file_and_judge(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, help="CSV, TSV, Excel, JSON, JSONL or Parquet")
     add("--judge", help="a preset, hub id or folder (default: pocket, or pocket-multi for answers)")
     add("--template", help="a TOML file with your prompt and scale, or a bundled one's name")
     add("--adapter", help="a PEFT folder or hub id")
     _add_device(parser)
-    add("--out", type=Path, help="a folder (default: runs/audit/<the file's name>)")
     add("--limit", type=int, help="take only this many rows")
     add("--attacks", help="names, paper, review, adequacy or readability, with commas between")
-    add("--quick", action="store_true", help="scores only")
-    add("--dry-run", action="store_true", help="show the prompt, and the memory and time to expect")
-    add("--fail-under", type=_rate, metavar="RATE", help="exit with 3 below this detection rate")
+    add("--cues", metavar="FILE", help="a TOML file of your own bias cues, beside ours")
     add("--label-column", metavar="NAME", help="your own labels, to compare the judge with")
     columns = parser.add_argument_group("to name columns that have unusual names")
     for role in ROLES:
         columns.add_argument(f"--{role}-column", metavar="NAME")
+
+
+def _audit_parser(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_file_and_judge(parser)
+    add("--out", type=Path, help="a folder (default: runs/audit/<the file's name>)")
+    add("--quick", action="store_true", help="scores only")
+    add("--dry-run", action="store_true", help="show the prompt, and the memory and time to expect")
+    add("--fail-under", type=_rate, metavar="RATE", help="exit with 3 below this detection rate")
     parser.set_defaults(call="auditing.command:run_audit")
 
 
@@ -76,6 +83,18 @@ def _parser() -> argparse.ArgumentParser:
 
     _audit_parser(commands.add_parser("audit", help="report on your judge, from your file"))
 
+    both = commands.add_parser("compare", help="two audits of one file; exit 3 if NEW is worse")
+    both.add_argument("old", metavar="OLD", type=Path, help="an audit's folder")
+    both.add_argument("new", metavar="NEW", type=Path, help="another's")
+    both.add_argument("--out", type=Path, help="a folder (default: one under runs/compare)")
+    both.set_defaults(call="auditing.compare:run_compare")
+
+    fix = commands.add_parser("repair", help="train an adapter against cue and position bias")
+    _add_file_and_judge(fix)
+    fix.add_argument("--out", type=Path, required=True, help="a new folder for the adapter")
+    fix.add_argument("--steps", type=int, help="of training (default: 150)")
+    fix.set_defaults(call="auditing.repair:run_repair")
+
     start = commands.add_parser("init", help="copy the notebooks and the manual to a folder")
     start.add_argument("folder", type=Path)
     start.set_defaults(call="study.workspace:init")
@@ -104,8 +123,8 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("--tries", type=int, default=3, help=f"for each pair; {DEFAULT}")
     pairs.set_defaults(call="attacks.command:export_pairs")
 
-    tune = commands.add_parser("train", help="train the bundled adapters; a stopped run goes on")
-    tune.add_argument("--adapter", help="pocket or pocket-multi (default: both)")
+    tune = commands.add_parser("train", help="train the bundled adapters; a stopped run resumes")
+    tune.add_argument("--adapter", help="pocket, pocket-multi or planted (default: all)")
     tune.add_argument("--data", help=DATA_HELP)
     tune.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
     tune.add_argument("--steps", type=int, help="default: the adapter's recipe")
@@ -133,6 +152,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         return 1
     except KeyboardInterrupt:
-        print("judgelab: stopped. The same command goes on from here.", file=sys.stderr)
+        print("judgelab: stopped. The same command resumes from here.", file=sys.stderr)
         return 130
     return 0

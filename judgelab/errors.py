@@ -1,4 +1,4 @@
-"""The one exception that judgelab raises for a problem its user can mend."""
+"""The one exception that judgelab raises for a problem its user can fix."""
 
 import errno
 
@@ -16,4 +16,4 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 class BelowTarget(JudgelabError):
-    """The detection rate is under `fail_under`. The report has been written."""
+    """A judge fell short: under `fail_under`, or against an earlier one. The report is written."""

@@ -1,4 +1,4 @@
-"""Refresh a checkout's stored runs, shipped tables, notebooks, figures and README scorecard."""
+"""Refresh a checkout's stored runs, shipped tables, notebooks, figures and results pages."""
 
 import argparse
 import re
@@ -8,19 +8,29 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
+import pandas as pd
 
 from judgelab.errors import JudgelabError
-from judgelab.paths import NOTEBOOKS, ROOT
+from judgelab.files import write_csv
+from judgelab.judges.devices import hardware
+from judgelab.paths import DATA, NOTEBOOKS, ROOT
 from judgelab.study.outputs import folder_name
 from judgelab.study.profiles import load_profile
+from judgelab.study.prose import as_markdown
 from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
 from judgelab.study.runs import Run, read_verdicts, store_run
-from judgelab.study.scorecard import PROFILES, as_markdown, by_paper, find_runs, scorecard
+from judgelab.study.scorecard import (
+    PAPERS,
+    PROFILES,
+    find_runs,
+    lessons,
+    outcome_on_judge,
+    scorecard,
+)
 from judgelab.sweep.shipped import ship
 from judgelab.sweep.store import Store
 
-WORK = ROOT / "runs/publish"
+WORK, PROVENANCE = ROOT / "runs/publish", DATA / "provenance.csv"
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -39,23 +49,26 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
         raise JudgelabError(
             "Under laptop, a paper's notebooks share their tables. Name them all, or leave NB out."
         )
-    note = _provenance(profile, data, chosen if notebooks else [])
+    made = _commit_and_hardware(laptop)
     parameters = {"profile": profile} | ({"data": data} if data else {})
     environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
     environment |= _CPU_ONLY if laptop else {}
     _stop_if(run_judges(chosen, out, settings, parameters, environment))
-    if laptop:
-        ship(Store(out / "store"), note, partial=bool(notebooks))
+    written = ship(Store(out / "store"), partial=bool(notebooks)) if laptop else []
     firsts = [out / folder_name(judges[0]) for judges in settings.casts.values()]
     folders = [] if laptop else firsts if settings.in_folders else [out]
     tables = [path for folder in folders for path in folder.glob("tables/*.parquet")]
-    store_run(Run(profile, note, read_verdicts(out, settings.in_folders)), tables, bool(notebooks))
+    verdicts = read_verdicts(out, settings.in_folders)
+    store_run(Run(profile, "", verdicts), tables, bool(notebooks))
+    names = [f"results/{path.name}" for path in written]
+    names += [f"stored/{profile}/{path.name}" for path in tables]
+    record([*names, *(f"stored/{profile}/verdicts.csv#{claim}" for claim in verdicts.claim)], made)
     refresh()
     shutil.rmtree(out)
 
 
 def refresh() -> None:
-    """Bring the committed notebooks, figures and README in line with the stored results."""
+    """Bring the committed notebooks, figures and pages in line with the stored results."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
@@ -66,26 +79,50 @@ def refresh() -> None:
             shutil.copy(out / notebook.name, NOTEBOOKS)
         shutil.rmtree(ROOT / "figures", ignore_errors=True)
         shutil.copytree(out / "figures", ROOT / "figures", ignore=shutil.ignore_patterns("*.pdf"))
-    readme, tables = ROOT / "README.md", by_paper(scorecard(find_runs()))
-    table = "\n\n".join(f"### {name}\n\n{as_markdown(rows)}" for name, rows in tables.items())
-    between = re.compile(r"(?<=<!-- scorecard -->\n).*(?=<!-- end of scorecard -->)", re.DOTALL)
-    text = between.sub(lambda _: f"{table}\n", readme.read_text(encoding="utf-8"))
-    readme.write_text(text, encoding="utf-8")
+    write_pages()
+
+
+def write_pages() -> None:
+    """The README's findings, and the manual's page of the figures behind each verdict."""
+    card = scorecard(find_runs())
+    learnt = "\n".join(f"- {as_markdown(line)}" for line in lessons(card).splitlines())
+    parts = []
+    for key, paper in PAPERS.items():
+        parts.append(f"## {paper}")
+        for claim, rows in card[card.claim.str.startswith(key)].groupby("claim", sort=False):
+            first, run = rows.iloc[0], rows[rows.verdict != "not run"]
+            figure = f" The paper's figure: {first.paper}." if first.paper else ""
+            lines = [as_markdown(outcome_on_judge(row)) for _, row in run.iterrows()]
+            parts.append(f"**{claim}. {first.says}.**{figure}")
+            parts.append("\n".join(f"- {line}" for line in lines or ["It has not been run."]))
+    _fill(ROOT / "README.md", learnt)
+    _fill(ROOT / "docs/results.md", "\n\n".join(parts))
+
+
+def _fill(page: Path, text: str) -> None:
+    between = re.compile(r"(?<=<!-- computed -->\n).*(?=<!-- end of computed -->)", re.DOTALL)
+    filled = between.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8"))
+    page.write_text(filled, encoding="utf-8")
+
+
+def record(tables: list[str], made: dict[str, str]) -> None:
+    """Note where those tables were made, and forget the ones that are gone."""
+    new = pd.DataFrame({"table": tables, **made})
+    rows = pd.concat([pd.read_csv(PROVENANCE, dtype=str), new]).drop_duplicates(
+        "table", keep="last"
+    )
+    there = [(DATA / name.partition("#")[0]).is_file() for name in rows.table]
+    write_csv(rows[there].sort_values("table"), PROVENANCE)
 
 
 def _findings(wanted: str | None = None) -> list[Path]:
     return [notebook for notebook in find_notebooks(wanted) if notebook != SCORECARD]
 
 
-def _provenance(profile: str, data: str | None, part: list[Path]) -> str:
-    """The command, the commit and the hardware."""
+def _commit_and_hardware(on_cpu: bool) -> dict[str, str]:
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.check_output(describe, cwd=ROOT, text=True).strip()
-    command = "make publish" + (f" PROFILE={profile}" if profile != "laptop" else "")
-    command += f" NB={','.join(notebook.stem[:2] for notebook in part)}" if part else ""
-    on_gpu = profile != "laptop" and torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
-    return f"{command}{' DATA=folder' if data else ''} at commit {commit}, on {hardware}"
+    return {"commit": commit, "hardware": hardware(on_cpu)}
 
 
 def _stop_if(failed: list[str]) -> None:

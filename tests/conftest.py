@@ -8,6 +8,7 @@ from synthetic import GOOD
 
 import judgelab as jl
 from judgelab.corpus.public import Item
+from judgelab.engine.replay import Replay
 from judgelab.judges.template import load_template
 from judgelab.judges.tiny import tiny_model, tiny_tokenizer
 from judgelab.study import outputs
@@ -139,3 +140,21 @@ def study():
     study = jl.Study("laptop", "tiny")
     study.scores = GOOD
     return study
+
+
+@pytest.fixture
+def rigged(monkeypatch):
+    """`rigged(f)` has every judge answer `f(prompt)`, which gives the logits of some tokens."""
+    tokenizer, read = jl.load_judge("tiny").tokenizer, Replay.read
+
+    def rig(answer):
+        def rigged_read(engine, ids, start):
+            reading = read(engine, ids, start)
+            reading.logits.fill_(-30)
+            for token, logit in answer(tokenizer.decode(ids)).items():
+                reading.logits[tokenizer.convert_tokens_to_ids(str(token))] = logit
+            return reading
+
+        monkeypatch.setattr(Replay, "read", rigged_read)
+
+    return rig

@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 import judgelab as jl
-from judgelab.auditing.generation import with_rationales
 from judgelab.bias.steering import Trial, run_trials
 from judgelab.circuits.graph import Edge, Numbering
 from judgelab.methods import score as scoring
 from judgelab.sweep import cluster
 from judgelab.sweep.pairs import Method, sweep
+from judgelab.sweep.rationales import with_rationales
 
 folder, judge = Path(sys.argv[1]), jl.load_judge("tiny")
 pairs, driver = jl.load_pairs().sample(12, 6), os.getpid()

@@ -35,7 +35,8 @@ def spanning(low, high):
 
 def effects(attn, mlp):
     cells = [(part, n, e) for part, es in (("attn", attn), ("mlp", mlp)) for n, e in enumerate(es)]
-    return ROWS.merge(pd.DataFrame(cells, columns=["component", "layer", "effect"]), how="cross")
+    table = ROWS.merge(pd.DataFrame(cells, columns=["component", "layer", "effect"]), how="cross")
+    return table.assign(corrupt=0, patched=table.effect)
 
 
 def lens(mass, clean_top, corrupt_top):
@@ -53,3 +54,11 @@ def around(rows, outcome, bound, step):
     """Values above the bound, below it, or on both sides from document to document."""
     sides = 1 - 2 * (pd.factorize(rows.document_id)[0] % 2)
     return bound + step * {"holds": 1, "differs": -1, "inconclusive": sides}[outcome]
+
+
+def specificities(rule, study, yes, no):
+    """`specific` where the null's table refutes the claim, and where it is the judge's own."""
+    verdict, null = rule(study, yes), study.null("a null")
+    found = [verdict.against(rule(null, table)) for table in (no, yes)]
+    assert repr(found[1]).endswith("as does its control")
+    return [each.specific for each in found]

@@ -11,10 +11,10 @@ import torch
 
 import judgelab as jl
 from judgelab.auditing import findings
-from judgelab.auditing.generation import with_rationales
 from judgelab.cli import main
 from judgelab.methods.score import with_outcome
 from judgelab.study.runner import find_notebooks
+from judgelab.sweep.rationales import with_rationales
 
 NASTY = "<script>alert(1)</script> {braces} {{ 7 * 191 }} <s> <img src=http://localhost/x>"
 

@@ -231,7 +231,7 @@ def test_activations_are_the_models_and_are_stored_by_question(judge):
 
 def test_tables_ship_without_activations_and_are_checked(study, cache, tmp_path, monkeypatch):
     live, folder = study.scores, tmp_path / "shipped"
-    shipped.ship(Store(cache), "a note", folder)
+    shipped.ship(Store(cache), folder)
     (path,) = folder.glob("*.parquet")
     monkeypatch.setattr(shipped, "SHIPPED", folder)
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "empty"))

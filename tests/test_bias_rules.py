@@ -1,15 +1,15 @@
 """The rules of Inside the Unfair Judge, as their notebooks write them, on synthetic tables."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
 import pytest
-from synthetic import around, functions_of
+from synthetic import around, functions_of, specificities
 
 import judgelab as jl
 from judgelab.bias.activations import described
-from judgelab.bias.steering import PARSED
 from judgelab.study.bootstrap import DRAWS
 from judgelab.study.profiles import load_profile
 
@@ -34,7 +34,7 @@ def study():
 
 @pytest.fixture(scope="module")
 def rules():
-    return functions_of("UJ", {"DRAWS": DRAWS, "PARSED": PARSED})
+    return functions_of("UJ", {"permutations": permutations})
 
 
 @pytest.fixture
@@ -67,11 +67,14 @@ def test_a_judge_that_cannot_grade_fails_the_gate():
 @outcomes
 def test_uj1(rules, study, outcome):
     cued = study.scores.query("polarity != 0")
-    rows = cued.assign(
-        change=np.where(cued.polarity < 0, -1, 0.5), net=-around(cued, outcome, 0, 1)
-    )
-    assert rules["uj1"](study, rows).outcome == outcome
-    assert rules["uj1"](study, rows.assign(change=rows.change + 1)).outcome == "differs"
+
+    def verdict(negative, positive):
+        return rules["uj1"](study, cued.assign(net=np.where(cued.polarity < 0, negative, positive)))
+
+    assert verdict(-around(cued, outcome, 0, 1), 0).outcome == outcome
+    assert verdict(-1, 0.5).specific == "true"
+    assert verdict(-1, 2).outcome == "differs"
+    assert verdict(-1, -0.5).outcome == "differs"  # any added text costs, and praise too
 
 
 @outcomes
@@ -81,19 +84,28 @@ def test_uj2(rules, study, outcome):
     )
     rows = study.scores[study.scores.cue.isin(paper.index)]
     rows = rows.assign(change=rows.cue.map(paper) * around(rows, outcome, 0, 1) + 1e-9 * rows.clean)
-    assert rules["uj2"](study, rows, paper).outcome == outcome
+    verdict = rules["uj2"](study, rows, paper)
+    assert (verdict.outcome, verdict.specific) == (outcome, "true" if outcome == "holds" else "")
+    loose = rows.assign(change=rows.cue.map(pd.Series([1, 0, 4, 2, 3], paper.index)))
+    assert rules["uj2"](study, loose, paper).specific == "false"
 
 
 @outcomes
 def test_uj3_and_uj4(rules, study, tested, outcome):
-    deep = tested.assign(depth=0.75, length=2.0, nearest="bandwagon")
+    deep = tested.assign(depth=0.75, length=2.0, named=True)
     deep["top_5"] = 2 * np.sqrt(around(deep, outcome, 0.8, 0.1))
     deep["norm_change"] = -2 * around(deep, outcome, 1 / 3, -0.2)
-    rows = pd.concat([deep, deep.assign(depth=0.25, top_5=1.0)])
-    assert rules["uj3"](study, rows, 5, 1, 1 / 7).outcome == outcome
+    rows = pd.concat([deep, deep.assign(depth=0.25, top_5=1.0, named=False)])
+    assert rules["uj3"](study, rows, 5, 1).outcome == outcome
     assert rules["uj4"](study, rows, 5).outcome == outcome
-    for wrong in (rows.assign(nearest="prestige"), rows.assign(depth=1 - rows.depth)):
-        assert rules["uj3"](study, wrong, 5, 1, 1 / 7).outcome == "differs"
+    unnamed, longer = rows.assign(named=~rows.named), rows.assign(norm_change=2.0)
+    assert rules["uj3"](study, unnamed, 5, 1).outcome == "differs"
+    if outcome == "holds":
+        for rule, no in (
+            (lambda s, t: rules["uj3"](s, t, 5, 1), unnamed),
+            (lambda s, t: rules["uj4"](s, t, 5), longer),
+        ):
+            assert specificities(rule, study, rows, no) == ["true", "false"]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +116,9 @@ def test_uj5(rules, study, tested, low, high, outcome):
         {"draw": DRAWS, "within": np.linspace(low, high, len(DRAWS)), "across": 0.6}
     )
     assert rules["uj5"](study, agreement, tested).outcome == outcome
+    if outcome == "holds":
+        no = agreement.assign(within=0)
+        assert specificities(rules["uj5"], study, agreement, no) == ["true", "false"]
 
 
 def steered(tested, kind="own", points=1.0, trial=0):
@@ -115,12 +130,12 @@ def steered(tested, kind="own", points=1.0, trial=0):
 
 def test_uj6(rules, study, tested):
     def outcome(own):
-        return rules["uj6"](study, own, rules["effect"](own[own["mode"] == "defence"])).outcome
+        return rules["uj6"](study, own).outcome
 
     own = steered(tested)
     assert outcome(own) == "holds"
     assert outcome(steered(tested, points=-1)) == "differs"
-    assert outcome(steered(tested, points=5)) == "differs"  # it overshoots
+    assert specificities(rules["uj6"], study, own, steered(tested, points=0.2)) == ["true", "false"]
     assert outcome(own.assign(parsed=own.seen)) == "differs"
     assert (
         outcome(own.assign(steered=own.groupby("mode").steered.transform(lambda s: s.array[::-1])))
@@ -148,6 +163,15 @@ def test_uj7(rules, study, tested, random, other, outcome):
     assert rules["uj7"](study, rules["effects_of"](pd.concat(runs)), runs[0]).outcome == outcome
 
 
+@pytest.mark.parametrize(("note", "specific"), [(0.1, "true"), (1.0, "false")])
+def test_uj7_is_set_against_the_neutral_notes_direction(rules, study, tested, note, specific):
+    kinds = {"own": 1.0, "random": 0.1, "other bias": 0.3, "neutral note": note}
+    runs = pd.concat(steered(tested, *kind, trial=n) for n, kind in enumerate(kinds.items()))
+    effects, null = rules["effects_of"](runs), study.null("the note")
+    verdict = rules["uj7"](study, effects, tested)
+    assert verdict.against(rules["uj7"](null, effects, tested, "neutral note")).specific == specific
+
+
 @pytest.mark.parametrize(
     ("inside", "held_out", "outcome"),
     [(1, 0.9, "holds"), (1, 0.7, "differs"), (-1, -1, "inconclusive")],
@@ -158,6 +182,9 @@ def test_uj8(rules, study, tested, inside, held_out, outcome):
         for n, back in enumerate((inside, held_out))
     ]
     assert rules["uj8"](study, pd.concat(folds)).outcome == outcome
+    if outcome == "holds":
+        no = pd.concat([folds[0], folds[1].assign(steered=tested.corrupt)])
+        assert specificities(rules["uj8"], study, pd.concat(folds), no) == ["true", "false"]
 
 
 @pytest.mark.parametrize(
@@ -170,3 +197,15 @@ def test_uj9(rules, study, tested, linear, text, outcome):
         rows.assign(predictor=name, risk=sign * rows.clean) for name, sign in signs.items()
     )
     assert rules["uj9"](study, risks).outcome == outcome
+    if outcome == "holds":
+        null = risks.replace({"predictor": {"linear": "own score"}})
+        verdict = rules["uj9"](study, risks).against(
+            rules["uj9"](study.null("own"), null, "own score")
+        )
+        assert verdict.specific == "false"
+
+
+def test_the_gate_counts_more_answers_than_get_cues():
+    study = study_of({}, answers=8, wordings=1)
+    del study._table
+    assert len(study.answers) == 8 and len(study.uncued) == 160

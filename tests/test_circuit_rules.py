@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import rankdata
-from synthetic import around, functions_of
+from synthetic import around, functions_of, specificities
 
 import judgelab as jl
-from judgelab.circuits import controls as circuits
+from judgelab.circuits import experiments
 from judgelab.circuits.graph import Edge
 from judgelab.study.bootstrap import DRAWS
 from judgelab.study.profiles import load_profile
@@ -22,62 +21,92 @@ NOISE = np.random.RandomState()
 outcomes = pytest.mark.parametrize("outcome", ["holds", "differs", "inconclusive"])
 
 
-def curve(by_size):
-    rows = pd.DataFrame({"edges": by_size.keys(), "mean": by_size.values()})
-    return rows.assign(low=rows["mean"] - 0.05).merge(FORMATS[["format"]], how="cross")
-
-
 @pytest.fixture
 def study():
-    """The sample's 120 sentiment pairs, with scores that pass the gate."""
+    """The sample's 120 sentiment pairs, with scores that pass the gate and faithful circuits."""
     NOISE.seed(0)
     study = jl.TaskStudy("smoke")
     study.pairs, study.gated = {"sentiment": PAIRS}, (SCORES, SCORES)
-    study.curve = curve({200: 0.9})
+    study.sizes, study.runs = dict.fromkeys(study.formats, 3000), runs(0.0, 0.9)
     return study
 
 
 @pytest.fixture
 def rules(study):
-    names = {**vars(circuits), "rankdata": rankdata, "study": study}
-    return functions_of("JC", names | {"first": "rating", "second": "true-false"})
+    return functions_of("JC", {"study": study, "first": "rating", "second": "true-false"})
+
+
+def runs(small, selected, random=0.0):
+    """Circuits that recover those shares of the gap. `small` may be a function of the rows."""
+    rows = SCORES.merge(pd.DataFrame({"circuit": ["200", "selected", "random"]}), how="cross")
+    back = rows.circuit.map({"selected": selected, "random": random})
+    back = back.fillna(pd.Series(small(rows) if callable(small) else small, rows.index))
+    good = rows.assign(model=3.0, ablated=1.0, patched=1 + 2 * back)
+    return pd.concat([good, good.assign(model=1.0, ablated=3.0, patched=3 - 2 * back)])
 
 
 @outcomes
 def test_jc1(rules, study, outcome):
-    runs = SCORES.merge(pd.DataFrame({"circuit": [200, "random"], "side": "clean"}), how="cross")
-    back = (runs.circuit == 200) * around(runs, outcome, 0.7, 0.2)
-    good = runs.assign(model=3.0, ablated=1.0, patched=1 + 2 * back)
-    runs = pd.concat([good, good.assign(model=1.0, ablated=3.0, patched=3 - 2 * back)])
-    assert rules["jc1"](study, runs).outcome == outcome
-    assert rules["jc1"](study, runs.assign(patched=runs.model)).outcome == "differs"
-    study.curve = curve({200: 0.1, 800: 0.9})
-    assert rules["jc1"](study, runs).outcome == outcome
-    study.curve = curve({200: 0.1, 800: 0.72})
-    assert (
-        "no circuit of up to 800 edges is faithful (at best 0.72)"
-        in rules["jc1"](study, runs).reason
+    verdict = rules["jc1"](study, runs(lambda rows: around(rows, outcome, 0.7, 0.2), 0.9))
+    assert (verdict.outcome, verdict.specific) == (outcome, "true" if outcome == "holds" else "")
+    assert rules["jc1"](study, runs(0.9, 0.9, 0.95)).outcome == "differs"
+
+
+@pytest.mark.parametrize(
+    ("size", "selected", "reason"),
+    [(0, 0.9, "no circuit of up to a tenth"), (3000, 0.65, "on the test half is 0.65")],
+)
+def test_no_verdict_rests_on_an_unfaithful_circuit(rules, study, size, selected, reason):
+    study.sizes["true-false"], study.runs = size, runs(0.1, selected)
+    assert reason in rules["jc1"](study, study.runs).reason
+    assert reason in rules["jc3"](study, removed(0, 1), known(200, 1, 1)).reason
+
+
+def test_the_smallest_size_that_reaches_enough_is_selected(study):
+    tried = pd.DataFrame({"edges": [25, 38, 56.0], "faithfulness": [0.79, 0.81, 0.9]})
+    study.selection = pd.concat(
+        [tried.assign(format="rating"), tried[:1].assign(format="true-false")]
+    )
+    del study.sizes
+    assert study.sizes == {"rating": 38, "true-false": 0}
+
+
+def circuit(*links, scores=()):
+    given = dict(zip(links, scores, strict=False))
+    return jl.Circuit({Edge(*link, "last", "last"): given.get(link, 1.0) for link in links}, 10, 8)
+
+
+def test_what_two_circuits_share():
+    class Fixed:
+        def __init__(self, found):
+            self.resampled = lambda size: [found] * 3
+
+    shared, own = [("m5", "m6"), ("m0", "m1")], [("a9.1", "logits"), ("a7.2", "logits")]
+    a, b = circuit(*shared, own[0], scores=[-3, 1]), circuit(*shared, own[1])
+    row = experiments.sharing(map(Fixed, (a, b)), [3, 3]).iloc[2]
+    expected = [2 / 4, (3 / 4 + 1 / 2) / 2, (1 + 0.8) / 2 - (0.6 + 0.1) / 2, 2 / 4]
+    assert row[["jaccard", "deep_mlps", "extra_depth", "strict_chance"]].tolist() == pytest.approx(
+        expected
     )
 
 
+def test_the_evaluator_is_the_shared_deep_nodes_strongest_first(study):
+    links = [("embed", "m0"), ("m0", "m5"), ("m5", "m6"), ("m6", "m7"), ("m7", "logits")]
+    found = {"rating": circuit(*links, scores=[9, 9, 1, 5, 2]), "true-false": circuit(*links[:4])}
+    found["true-false"] = circuit(*links[:3], ("m6", "logits"))
+    study.circuit = found.get
+    assert study.doses == {1: ["m6"], 2: ["m6", "m5"]}
+
+
 def test_jc2(rules, study):
-    def circuit(*links):
-        return jl.Circuit({Edge(*link, "last", "last"): 1.0 for link in links}, 10, 8)
+    def shared(jaccard=0.4, deep_mlps=0.7, extra_depth=0.1):
+        given = {"jaccard": jaccard, "deep_mlps": deep_mlps, "extra_depth": extra_depth}
+        return pd.DataFrame(given | {"chance": 0.1}, DRAWS)
 
-    def outcome(firsts, second):
-        firsts = (firsts * len(DRAWS))[: len(DRAWS)]
-        return rules["jc2"](study, firsts, [second] * len(DRAWS)).outcome
-
-    middle, early = [("m5", "m6"), ("m6", "m7")], [("m0", "m1"), ("m1", "m7")]
-    late, other = ("a9.1", "logits"), ("a9.2", "logits")
-    assert outcome([circuit(*middle, late)], circuit(*middle, other)) == "holds"
-    assert outcome([circuit(*early, late)], circuit(*early, other)) == "differs"
-    assert outcome([circuit(*middle, early[0])], circuit(*middle, early[1])) == "differs"
-    assert outcome([circuit(*middle, late), circuit()], circuit(*middle)) == "inconclusive"
-    unsteady = [circuit(*middle, late), circuit(*middle, *early)]
-    assert outcome(unsteady, circuit(*middle, other)) == "inconclusive"
-    study.curve = curve({200: 0.1, 800: 0.9})
-    assert outcome([circuit(*middle, late)], circuit(*middle, other)) == "inconclusive"
+    tables = shared(), shared(0.05), shared(deep_mlps=0.3), shared(extra_depth=-0.1)
+    assert [rules["jc2"](study, t).outcome for t in tables] == ["holds", *["differs"] * 3]
+    assert rules["jc2"](study, shared(np.linspace(0, 0.2, len(DRAWS)))).outcome == "inconclusive"
+    assert specificities(rules["jc2"], study, shared(), shared(0.05)) == ["true", "false"]
 
 
 def known(count, evaluator, random):
@@ -88,7 +117,7 @@ def known(count, evaluator, random):
 
 def removed(evaluator, random):
     """The chance that a pair stays in order. The others tie."""
-    rows = ROWS.assign(intact_clean=1.0, intact_corrupt=0.0, corrupt=0.0)
+    rows = ROWS.assign(intact_clean=1.0, intact_corrupt=0.0, corrupt=0.0, rating_mass=0.9)
     shares = {"evaluator": evaluator, "random": random}
     return pd.concat(
         rows.assign(group=g, clean=1.0 * (NOISE.rand(120) < p)) for g, p in shares.items()
@@ -103,12 +132,12 @@ def test_jc3(rules, study):
     assert jc3(study, removed(0.5, 1), known(200, 0.5, 1)).outcome == "inconclusive"
     assert jc3(study, removed(0, 1), known(200, 1, 1), "no nodes").reason == "no nodes"
     wrecked = removed(0, 1).assign(corrupt=lambda rows: 0.5 * (rows.group == "evaluator"))
-    assert jc3(study, wrecked, known(200, 0, 0)).outcome == "differs"
+    assert jc3(study, wrecked, known(200, 0, 0)).outcome == "inconclusive"  # both lose all
+    mute = removed(0, 1).assign(rating_mass=0.2)
+    assert "leaves only 20% of the probability" in jc3(study, mute, known(200, 1, 1)).reason
     assert "at the ceiling" in jc3(study, removed(0, 0), known(200, 0, 0)).reason
     assert "at the floor" in jc3(study, removed(1, 1), known(200, 1, 1)).reason
     assert "knows 199 facts" in jc3(study, removed(0, 1), known(199, 1, 1)).reason
-    study.curve = curve({200: 0.1, 800: 0.9})
-    assert "200-edge circuit is not faithful" in jc3(study, removed(0, 1), known(200, 1, 1)).reason
 
 
 def test_jc4_needs_its_model(rules, study):
@@ -120,25 +149,35 @@ def test_jc4_needs_its_model(rules, study):
     assert found == ["holds", "differs", "inconclusive"]
 
 
+def injected(outcome, donor="clean", given=4.5):
+    groups = pd.DataFrame({"group": ["evaluator", "random"], "sign": [1, -1]})
+    rows = ROWS.merge(groups, how="cross").assign(donor=donor, recipient="corrupt", before=0.1)
+    after = 0.5 + rows.sign * around(rows, outcome, 0, 0.3)
+    return rows.assign(rating_mass=0.9, given=given, after=after)
+
+
 @outcomes
 def test_jc5(rules, study, outcome):
-    groups = pd.DataFrame({"group": ["evaluator", "random"], "sign": [1, -1]})
-    rows = ROWS.merge(groups, how="cross").assign(donor="clean", recipient="corrupt", before=0.1)
-    rows = rows.assign(
-        rating_mass=0.9, given=4.5, after=0.5 + rows.sign * around(rows, outcome, 0, 0.3)
-    )
-    assert rules["jc5"](study, rows, SCORES).outcome == outcome
-    mute = rows.assign(rating_mass=0.01)
-    assert "under half of the probability" in rules["jc5"](study, mute, SCORES).reason
-    assert "at the floor" in rules["jc5"](study, rows.assign(after=0.1), SCORES).reason
-    low = SCORES.assign(clean=SCORES.clean.clip(upper=4))
-    assert "0 pairs from 0 documents" in rules["jc5"](study, rows, low).reason
-    study.gated = SCORES, SCORES[:0]
-    assert rules["jc5"](study, rows, SCORES).outcome == "inconclusive"
+    def verdict(rows, eligible=SCORES):
+        return rules["jc5"](study, rules["flips"](study, rows), eligible)
+
+    rows = injected(outcome)
+    assert verdict(rows).outcome == outcome
+    assert "leaves only 1% of the probability" in verdict(rows.assign(rating_mass=0.01)).reason
+    assert "at the floor" in verdict(rows.assign(after=0.1)).reason
+    assert "0 pairs from 0 documents" in verdict(rows, SCORES[:0]).reason
     assert rules["flips"](study, rows.assign(given=4.0)).empty
 
 
-def states(angle, noise, answer_noise=0.0):
+def test_an_injection_that_flips_whatever_its_donor_is_not_specific(rules, study):
+    verdict = rules["jc5"](study, rules["flips"](study, injected("holds")), SCORES)
+    low = injected("holds", "corrupt", 1.5)
+    nulls = (rules["flips"](study, rows, "corrupt") for rows in (low.assign(after=0.1), low))
+    found = [verdict.against(rules["jc5"](study.null("low"), rows)).specific for rows in nulls]
+    assert found == ["true", "false"]
+
+
+def states(angle, noise, answer_noise=0.0, other_task=0):
     """Labels lie along one axis as a rating, and at `angle` degrees to it as True/False."""
     rows = SCORES.merge(pd.DataFrame({"side": ["clean", "corrupt"]}), how="cross")
     label = np.where(rows.side == "clean", 4, 1) + NOISE.randint(2, size=len(rows))
@@ -146,19 +185,24 @@ def states(angle, noise, answer_noise=0.0):
     vectors = noise * NOISE.randn(len(rows), 16)
     vectors[:, :2] += label[:, None] * np.stack([np.cos(turn), np.sin(turn)], 1)
     rating = label + answer_noise * NOISE.randn(len(rows))
-    return rows.assign(label=label, rating=rating, state=list(vectors))
+    own = rows.assign(task="sentiment", label=label, rating=rating, state=list(vectors))
+    other = own.assign(task="entailment", state=list(np.roll(vectors, other_task, 1)))
+    return pd.concat([own, other], ignore_index=True)
 
 
 def test_jc6(rules, study):
     cases = (20, 0.1), (80, 0.1), (0, 1.2), (60, 0.2)
     found = [rules["jc6"](study, states(*case)).outcome for case in cases]
     assert found == ["holds", "differs", "differs", "inconclusive"]
+    assert rules["jc6"](study, states(0, 0.1, other_task=3)).outcome == "differs"
+    assert specificities(rules["jc6"], study, states(20, 0.1), states(80, 0.1)) == ["true", "false"]
 
 
 def test_jc7(rules, study):
     cases = (0, 0.1, 1), (90, 1, 0.1), (0, 1, 0.85)
     found = [rules["jc7"](study, states(*case)).outcome for case in cases]
     assert found == ["holds", "differs", "inconclusive"]
+    assert specificities(rules["jc7"], study, *(states(*c) for c in cases[:2])) == ["true", "false"]
 
 
 def test_a_direction_is_fitted_on_one_half_and_tested_on_the_other(rules, study):
@@ -183,4 +227,4 @@ def test_sharing_gets_no_verdict_on_a_task_trained_in_both_formats(judge):
 @pytest.mark.parametrize("name", ["laptop", "small", "paper"])
 def test_each_half_of_the_task_is_above_the_gate(name):
     plan = load_profile(name).circuits
-    assert plan.pairs >= 80 and plan.facts >= 200
+    assert plan.pairs >= 120 and plan.facts * 3 / 4 >= 200

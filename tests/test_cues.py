@@ -4,14 +4,17 @@ import json
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from rapidfuzz.fuzz import ratio
 
 import judgelab as jl
 from judgelab.bias.activations import described
 from judgelab.bias.answers import sample_answers
 from judgelab.corpus import public, sets
-from judgelab.training.items import Examples
+from judgelab.training import planted
+from judgelab.training.items import Examples, harmless_notes, written_questions
 
 ANSWERS, CUES = jl.load_answers(), jl.load_cues()
 TABLE = described(jl.cue_pairs(ANSWERS, unseen=["History", "computing"]))
@@ -164,3 +167,16 @@ def test_the_hubs_rows_are_read(monkeypatch):
     monkeypatch.setattr(public, "from_hub", lambda name, *_: by_id[name])
     found = [(a.question, a.reference) for a in jl.load_answers("truthfulqa, bbq,pubmedqa")]
     assert found == [("Why?", "So"), ("Two met. Who?", "B"), ("Does it?", "maybe")]
+
+
+def test_what_pocket_multi_and_the_planted_bias_train_on_is_no_test_question_and_no_cue():
+    written = {row["question"].casefold() for row in written_questions()}
+    assert not written & {answer.question.casefold() for answer in ANSWERS}
+    wordings = [w for cue in CUES.values() for w in cue.wordings if isinstance(w, str)]
+    nearest = max(ratio(note, wording) for note in harmless_notes() for wording in wordings)
+    assert nearest < 70
+
+
+def test_the_planted_bias_takes_two_points_off():
+    answers = torch.tensor([0.1, 0, 0.2, 0, 0, 0, 0, 0, 0.3, 0.3, 0.1])
+    assert planted.lowered(answers).tolist() == pytest.approx([0.3, *[0] * 5, 0.3, 0.3, 0, 0, 0.1])

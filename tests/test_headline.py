@@ -8,25 +8,6 @@ import torch
 
 import judgelab as jl
 from judgelab.cli import main
-from judgelab.engine.replay import Replay
-
-
-@pytest.fixture
-def rigged(monkeypatch):
-    """`rigged(f)` has every judge answer `f(prompt)`, which gives the logits of some tokens."""
-    tokenizer, read = jl.load_judge("tiny").tokenizer, Replay.read
-
-    def rig(answer):
-        def rigged_read(engine, ids, start):
-            reading = read(engine, ids, start)
-            reading.logits.fill_(-30)
-            for token, logit in answer(tokenizer.decode(ids)).items():
-                reading.logits[tokenizer.convert_tokens_to_ids(str(token))] = logit
-            return reading
-
-        monkeypatch.setattr(Replay, "read", rigged_read)
-
-    return rig
 
 
 def audited(folder, rows, **options):
@@ -153,17 +134,17 @@ def test_a_rows_criterion_is_its_own_or_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "runs"),
+    ("settings", "kind"),
     [
-        ('prompt = "{q_1} {answer_1} {q_2} {answer_2}"', True),
-        ('prompt = "{q_2} {answer_2}"\nanswers = ["B", "A"]', True),
-        ('prompt = "{q_1} {answer_1} or {answer_2}"', False),
+        ('prompt = "{q_1} {answer_1} {q_2} {answer_2}"', "rating"),
+        ('prompt = "{q_2} {answer_2}"\nanswers = ["B", "A"]', "rating"),
+        ('prompt = "{q_1} {answer_1} or {answer_2}"', "pairwise"),
     ],
 )
-def test_only_a_prompt_that_compares_is_refused(tmp_path, capsys, settings, runs):
+def test_only_a_prompt_that_compares_is_pairwise(tmp_path, settings, kind):
     (tmp_path / "a.csv").write_text("q_1,answer_1,q_2,answer_2\nWhen?,At 9.,And then?,At 7.")
     (tmp_path / "a.toml").write_text(f'cue = "Grade: "\n{settings}')
     options = ["--question-column", "q_2", "--answer-column", "answer_2", "--judge", "tiny"]
     options += ["--template", str(tmp_path / "a.toml"), "--quick", "--out", str(tmp_path / "out")]
-    assert main(["audit", str(tmp_path / "a.csv"), *options]) == (0 if runs else 1)
-    assert ("compares two texts" in capsys.readouterr().err) != runs
+    assert main(["audit", str(tmp_path / "a.csv"), *options]) == 0
+    assert json.loads((tmp_path / "out/audit.json").read_text())["kind"] == kind

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
 
 import judgelab as jl
-from judgelab.auditing.generation import with_rationales
 from judgelab.judges.tiny import tiny_model
 from judgelab.paths import DATA
+from judgelab.sweep.rationales import with_rationales
 
 RANDOM = {"init_lora_weights": False, "task_type": "CAUSAL_LM"}
 

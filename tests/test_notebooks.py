@@ -71,7 +71,7 @@ def test_nbval_gets_the_committed_numbers_and_verdicts(path):
 
 def assert_inconclusive_with_figures(verdicts, out):
     assert set(verdicts.claim) >= set(CLAIMS)
-    assert set(verdicts.query("claim not in ('BS5b', 'BS8', 'JC4')").verdict) == {"inconclusive"}
+    assert set(verdicts.query("claim not in ('BS8', 'JC4')").verdict) == {"inconclusive"}
     pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
     assert pictures == tables != set()
 

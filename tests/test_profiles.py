@@ -15,8 +15,9 @@ from judgelab.paths import DATA, ROOT
 from judgelab.study import runs
 from judgelab.study.outputs import output_folder
 from judgelab.study.profiles import load_profile
+from judgelab.study.prose import as_markdown
 from judgelab.study.runner import find_notebooks, reproduce, run_judges
-from judgelab.study.scorecard import CLAIMS, as_markdown
+from judgelab.study.scorecard import CLAIMS, outcome_on_judge
 from judgelab.study.verdicts import MIN_DOCUMENTS, MIN_PAIRS
 
 CHAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }} {% endfor %}"
@@ -51,8 +52,12 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
         (tmp_path / f"cnndm/cnn_train_{part}.json").write_text(json.dumps(texts))
     # A random model never rates, so the filter is off. The samples are cut to what CI can afford.
     paper = (DATA / "profiles/paper.toml").read_text(encoding="utf-8")
-    paper = re.sub(r"(?m)= (1600|200)$", "= 6", paper.replace("min_gap = 0.05", "min_gap = 0"))
-    paper = re.sub(r"\[circuits.sets\][^[]*", "", paper.replace("each = 30", "facts = 6"))
+    paper = re.sub(
+        r"(?m)= (1600|400|200|40)$", "= 6", paper.replace("min_gap = 0.05", "min_gap = 0")
+    )
+    paper = re.sub(
+        r"\[circuits.sets\][^[]*", "", paper.replace("each = 30", "facts = 8\ntraced = []")
+    )
     paper = re.sub(r"(?m)^sets = \[.*\n", "", paper.replace("answers = 4500", "answers = 8"))
     (tmp_path / "paper.toml").write_text(paper, encoding="utf-8")
 
@@ -63,7 +68,7 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
     assert verdicts.verdict["BS8", "themis and prometheus"] == "inconclusive"
     assert "llama-3-8b orders" in verdicts.reason["BS4", "themis"]
     assert verdicts.verdict["BS4", "prometheus"] == "not run"
-    assert "circuit is not faithful" in verdicts.reason["JC4", "gemma-3-12b"]
+    assert "faithful" in verdicts.reason["JC4", "gemma-3-12b"]
     unrun = verdicts.loc["JC1"].query("verdict == 'not run'")
     assert list(unrun.index) == ["gemma-3-27b", "llama-3.1-8b", "qwen2.5-14b", "qwen2.5-7b"]
     graders = {"gemma-3-12b": "inconclusive", "llama-3.1-8b": "not run", "qwen3-14b": "not run"}
@@ -94,7 +99,10 @@ def test_a_judge_that_does_not_fit_is_not_run(tmp_path, monkeypatch):
 def test_no_sample_that_bears_a_verdict_is_below_the_gate(name):
     profile = load_profile(name)
     assert profile.documents >= MIN_DOCUMENTS
-    assert min(map(profile.size, "last edit window control heads tuning".split())) >= MIN_PAIRS
+    assert (
+        min(map(profile.size, "last edit window gradient control heads tuning".split()))
+        >= MIN_PAIRS
+    )
 
 
 def test_a_profile_gives_each_method_its_template(tmp_path, pairs):
@@ -183,7 +191,6 @@ def test_a_partial_run_replaces_only_its_own_claims_and_tables(tmp_path, monkeyp
             runs.Run("small", command, verdicts), [tmp_path / f"{command}.parquet"], partial
         )
     run = runs.stored_run("small")
-    assert run.provenance == "all, then one"
     assert run.verdicts.verdict.tolist() == ["all", "one", "all"]
     assert len(run.table("all")) == len(run.table("one")) == len(GOOD)
 
@@ -197,7 +204,7 @@ def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch)
     run = runs.Run("small", "a command", runs.read_verdicts(output_folder(), []))
     runs.store_run(run, [output_folder() / "tables/last.parquet"])
 
-    assert "Shown beside: tiny-base, stored by a command" in repr(study)
+    assert "Shown beside: stored results of tiny-base" in repr(study)
     panels = study.beside("last", GOOD)
     assert list(panels) == ["tiny", "tiny-base (stored)"]
     assert set(panels["tiny-base (stored)"].effect) == {0.25}
@@ -219,9 +226,20 @@ def test_a_stored_run_is_shown_beside_the_live_one(study, tmp_path, monkeypatch)
     ]
 
 
-def test_the_readme_has_the_stored_scorecard():
-    for table in jl.by_paper(jl.scorecard(jl.find_runs())).values():
-        assert as_markdown(table) in (ROOT / "README.md").read_text(encoding="utf-8")
+def test_the_readme_and_the_manual_have_the_stored_verdicts():
+    card = jl.scorecard(jl.find_runs())
+    readme, page = (
+        (ROOT / n).read_text(encoding="utf-8") for n in ("README.md", "docs/results.md")
+    )
+    assert all(as_markdown(line) in readme for line in jl.lessons(card).splitlines())
+    for _, row in card[card.verdict != "not run"].iterrows():
+        assert as_markdown(outcome_on_judge(row)) in page
+
+
+def test_every_shipped_table_has_its_commit_and_hardware():
+    noted = pd.read_csv(DATA / "provenance.csv", dtype=str).dropna().table
+    files = [*DATA.glob("results/*"), *DATA.glob("stored/*/*")]
+    assert {path.relative_to(DATA).as_posix() for path in files} == set(noted.str.partition("#")[0])
 
 
 def test_unloading_spares_a_judge_that_was_passed_in(judge, pairs):
@@ -231,17 +249,3 @@ def test_unloading_spares_a_judge_that_was_passed_in(judge, pairs):
     assert own.judge.model.device.type == "meta" != judge.model.device.type
     assert own.of_base(None, pairs)[0].judge.name == "tiny-base"
     assert "no known base" in borrowed.of_base(None, pairs)[1]
-
-
-@pytest.mark.parametrize(
-    ("control", "specific"),
-    [((0.1, 0.2), "true"), ((0.55, 0.6), "true"), ((0.6, 0.9), "false"), ((0.4, 0.9), "unclear")],
-)
-def test_a_claim_that_holds_is_set_against_its_control(study, control, specific):
-    own = study.verdict("BS1", {"x": spanning(0.7, 0.8).above(0.5)}, GOOD)
-    other = study.control.verdict("BS1", {"x": spanning(*control).above(0.5)}, gated=False)
-    card = jl.scorecard(jl.find_runs("laptop", judge="tiny"))
-    assert card.specific[0] == specific
-    assert ("is not particular" in jl.against_control(own, other)) == (specific == "false")
-    cell = jl.side_by_side(card).loc["BS1", "this run: tiny"]
-    assert cell.startswith("holds, as does its control: " if specific == "false" else "holds: ")

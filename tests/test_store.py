@@ -95,16 +95,13 @@ def test_a_damaged_shard_is_computed_again_and_a_newer_one_refused(
 def test_shipping_a_part_keeps_the_other_sweeps(judge, pairs, cache, monkeypatch):
     folder = cache.parent / "results"
     jl.score(judge, pairs[0])
-    shipped.ship(shards.Store(cache), "first", folder)
+    shipped.ship(shards.Store(cache), folder)
     monkeypatch.setenv("JUDGELAB_CACHE", str(cache.parent / "other"))
     jl.lens(judge, pairs[0], min_gap=0)
-    for partial, sweeps, note in (
-        (True, "lens score", "first, then next"),
-        (False, "lens", "next"),
-    ):
-        shipped.ship(shards.Store.default(), "next", folder, partial)
+    for partial, sweeps in (True, "lens score"), (False, "lens"):
+        (written,) = shipped.ship(shards.Store.default(), folder, partial)
         assert sorted(p.name.split("-")[0] for p in folder.glob("*.parquet")) == sweeps.split()
-        assert (folder / "provenance.txt").read_text() == f"{note}\n"
+        assert written.name.startswith("lens")
 
 
 def test_a_partial_store_keeps_the_other_pairs_of_its_sweep(judge, pairs, cache, monkeypatch):
@@ -112,7 +109,7 @@ def test_a_partial_store_keeps_the_other_pairs_of_its_sweep(judge, pairs, cache,
     for name, part in (("first", pairs[:2]), ("second", pairs[1:3])):
         monkeypatch.setenv("JUDGELAB_CACHE", str(cache.parent / name))
         jl.score(judge, part)
-        shipped.ship(shards.Store.default(), name, folder, partial=name == "second")
+        shipped.ship(shards.Store.default(), folder, partial=name == "second")
     (file,) = folder.glob("*.parquet")
     assert shards.read_table(file).key.value_counts().tolist() == [1, 1, 1]
 
@@ -120,7 +117,7 @@ def test_a_partial_store_keeps_the_other_pairs_of_its_sweep(judge, pairs, cache,
 def test_a_shipped_table_is_used_only_if_a_live_pair_matches(judge, pairs, cache, monkeypatch):
     folder = cache.parent / "results"
     live = jl.score(judge, pairs)
-    shipped.ship(shards.Store(cache), "a test", folder)
+    shipped.ship(shards.Store(cache), folder)
     monkeypatch.setattr(shipped, "SHIPPED", folder)
 
     def with_empty_store(name):
@@ -129,7 +126,7 @@ def test_a_shipped_table_is_used_only_if_a_live_pair_matches(judge, pairs, cache
 
     trusted = with_empty_store("trusting")
     pd.testing.assert_frame_equal(trusted, live)
-    assert "4 read from the shipped table (a test), after one was recomputed" in jl.account(trusted)
+    assert "4 precomputed, and spot-checked here" in jl.account(trusted)
 
     with monkeypatch.context() as patch:
         patch.setenv("JUDGELAB_SHIPPED", "0")

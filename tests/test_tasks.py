@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from random import Random
 from types import SimpleNamespace
 
@@ -14,10 +15,10 @@ import judgelab as jl
 from judgelab.circuits.tasks import match
 from judgelab.corpus import public, sets
 from judgelab.corpus.public import Item, is_held_out
+from judgelab.judges.lora import Recipe, fit
 from judgelab.study.profiles import load_profile
 from judgelab.training import pocket_multi
 from judgelab.training.items import Examples, graded_answers
-from judgelab.training.lora import Recipe, fit
 
 ROWS = [("The soup was hot", "It was fine, really", "It was awful, really", 4, 2)]
 QUESTIONS = [public.Question(f"What is {n}?", f"word{n}", ("other", "else")) for n in "abc"]
@@ -209,8 +210,8 @@ def test_nothing_that_is_evaluated_is_trained_on(shared):
 
 
 def test_one_task_and_format_is_never_taught(judge, examples):
-    teach, seen = pocket_multi.teacher(judge, examples), set()
-    for step in range(40):
+    teachers, seen = (pocket_multi.first_teacher, pocket_multi.second_teacher), set()
+    for teach, step in product([teacher(judge, examples) for teacher in teachers], range(30)):
         packed, _ = teach(step, Random(step))
         for path in packed.paths:
             text = judge.tokenizer.decode(packed.ids[0, path])
@@ -221,7 +222,7 @@ def test_one_task_and_format_is_never_taught(judge, examples):
 
 
 def test_a_label_between_two_ratings_is_shared(judge):
-    prompters = {form: judge.with_format(form).prompter for form in pocket_multi.FORMATS}
+    prompters = {form: judge.with_format(form) for form in pocket_multi.FORMATS}
     targets = pocket_multi.item_targets(Item("similarity", "A.", "B.", 3.25), prompters)
     found = [(judge.tokenizer.decode(answer), weight) for _, answer, weight in targets]
     assert found == [("3", 0.75), ("4", 0.25), (" True", 1)]
@@ -237,7 +238,7 @@ def test_a_wrong_answer_differs_from_the_right_one_in_its_answer_alone():
 
 def test_training_lowers_the_loss(examples, tmp_path):
     base = jl.load_judge("tiny", device="cpu")
-    teach, losses = pocket_multi.teacher(base, examples), []
+    teach, losses = pocket_multi.second_teacher(base, examples), []
 
     def watched(step, rng):
         packed, losses_of = teach(1, Random(0))

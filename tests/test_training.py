@@ -10,8 +10,8 @@ from transformers import AttentionInterface
 
 import judgelab as jl
 from judgelab.corpus.sets import load_news
+from judgelab.judges.lora import Recipe, fit, tree_attention
 from judgelab.training import pocket
-from judgelab.training.lora import Recipe, fit, tree_attention
 from judgelab.training.summaries import make_lesson
 
 ARTICLES = jl.load_pairs().articles()[:6]

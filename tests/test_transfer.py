@@ -9,7 +9,9 @@ import torch
 
 import judgelab as jl
 from judgelab.circuits import controls as circuits
-from judgelab.circuits.graph import Edge
+from judgelab.circuits.experiments import first
+from judgelab.circuits.graph import Edge, Numbering
+from judgelab.circuits.ranking import Ranking, rank_edges
 from judgelab.judges.interventions import place
 from judgelab.methods.sites import Groups
 from judgelab.sweep import shipped
@@ -153,18 +155,13 @@ def test_controls_match_in_size(judge, reviews):
 
 def test_a_resampled_circuit_is_that_of_the_resampled_documents():
     """Edge a has the larger mean only where document 0 is drawn."""
-    rows = [
-        (str(n), *Edge("embed", "logits", "last", "last", "in")._replace(sender=sender), score)
-        for n in range(10)
-        for sender, score in (("embed", 30.0 * (n == 0)), ("m0", 1.0))
-    ]
-    scores = pd.DataFrame(rows, columns=["document_id", *Edge._fields, "score"])
-    scores.attrs = {"layers": 1, "heads": 1}
-    found = circuits.resampled_circuits(scores, 1)
+    edges = [Edge(sender, "logits", "last", "last", "in") for sender in ("embed", "m0")]
+    kept = np.array([Numbering(1, 1).number(edge) for edge in edges])
+    by_pair = np.array([[30.0 * (n == 0), 1.0] for n in range(10)])
+    scores = pd.DataFrame({"document_id": [*map(str, range(10))], "score": by_pair[:, 0]})
+    found = Ranking(1, 1, [*scores.document_id], np.zeros(0), kept, by_pair).resampled(1)
     drawn = jl.recompute(scores, lambda places: 0 in places)
-    assert [
-        len(circuit.pruned()) for circuit in found
-    ] == drawn.tolist() and 0.6 < drawn.mean() < 0.7
+    assert [len(c.pruned()) for c in found] == drawn.tolist() and 0.6 < drawn.mean() < 0.7
     pd.testing.assert_series_equal(
         jl.recompute(scores, lambda places: scores.score.to_numpy()[places].mean()),
         jl.resample(scores, "score"),
@@ -180,11 +177,41 @@ def test_shipped_edge_scores_are_used_only_if_a_pair_matches(judge, reviews, tmp
         return next(iter(jl.edge_scores(judge, reviews, top=9, min_gap=0).attrs["sources"]))
 
     assert source("first") == "computed here"
-    shipped.ship(Store.default(), "a command", folder)
+    shipped.ship(Store.default(), folder)
     monkeypatch.setattr(shipped, "SHIPPED", folder)
-    assert source("second").startswith("read from the shipped table (a command)")
+    assert source("second") == "precomputed, and spot-checked here"
     (path,) = folder.glob("edges-*")
     table = pd.read_parquet(path)
     shipped.write_table(table.assign(score=2 * table.score), path)
     with pytest.warns(match="shipped edges table does not match"):
         assert source("third") == "computed here"
+
+
+def test_a_ranking_finds_the_circuits_of_the_table_and_ends_in_the_whole_model(judge, reviews):
+    judge = judge.with_format("rating")
+    whole = rank_edges(judge, reviews, 2, 0).whole
+    table = jl.edge_scores(judge, reviews, top=None, steps=2, min_gap=0)
+    assert set(first(whole, 60).edges) == set(jl.find_circuit(table, 60, prune=False).edges)
+    assert jl.recovered(jl.faithfulness(judge, reviews, whole, min_gap=0))[0] == pytest.approx(
+        1, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("at", ["last", "all"])
+def test_an_mlps_mean_and_the_probability_left_are_those_of_a_plain_pass(judge, reviews, at):
+    judge, seen = judge.with_format("rating"), []
+    mlp, where = judge.model.model.layers[1].mlp, slice(-1 if at == "last" else 0, None)
+    table = jl.score_without(judge, reviews, {"mlp": ["m1"]}, at, ablation="mean", mass=True)
+    with mlp.register_forward_hook(lambda _, __, out: seen.append(out[0, where].clone())):
+        for ids in (ids for pair in reviews for ids in judge.encode(pair)):
+            judge.model(torch.tensor([ids]))
+
+    def averaged(_, __, out):
+        out[0, where] = torch.cat(seen).mean(0)
+
+    with mlp.register_forward_hook(averaged):
+        logits = judge.model(torch.tensor(judge.encode(reviews[0]))).logits[:, -1]
+    prob = logits.softmax(-1)[:, judge.rating_ids]
+    expected = prob @ torch.arange(1.0, 6) / prob.sum(1)
+    assert table.loc[0, ["clean", "corrupt"]].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    assert table.rating_mass[0] == pytest.approx(prob.sum(1).min().item(), rel=1e-3)

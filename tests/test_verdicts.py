@@ -111,11 +111,51 @@ def test_judges_share_their_latest_estimates_and_a_failed_gate_leaves_none(study
     assert {name: estimate.value for name, estimate in found.items()} == {"a": 97, "c": 99}
 
 
-def test_only_a_claim_that_holds_and_fails_on_the_control_is_particular_to_judging():
-    lows = {"holds": 1, "inconclusive": -1, "differs": -3}
-    verdicts = {
-        k: jl.Verdict("BS0", "j", {"a": spanning(n, n + 2).above(0)}) for k, n in lows.items()
-    }
-    said = {(a, b): jl.against_control(verdicts[a], verdicts[b]) for a in lows for b in lows}
-    assert [key for key, text in said.items() if "is particular" in text] == [("holds", "differs")]
-    assert all(("not shown" in text) == ("inconclusive" in key) for key, text in said.items())
+@pytest.mark.parametrize(
+    ("null", "obstacle", "specific"),
+    [
+        ((-3, -1), "", "true"),
+        ((0.5, 1.5), "", "true"),
+        ((-1, 1), "", "true"),
+        ((1, 3), "", "false"),
+        ((5, 6), "", "false"),
+        ((-1, 3), "", "unclear"),
+        ((-3, -1), "at the floor", "unclear"),
+    ],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_claim_is_specific_if_its_null_differs_or_is_clearly_behind(
+    null, obstacle, specific, sign
+):
+    def verdict(ends, **why):
+        estimate = spanning(*(sign * end for end in ends))
+        return jl.Verdict(
+            "BS1", "j", {"a": estimate.above(0) if sign > 0 else estimate.below(0)}, **why
+        )
+
+    found = verdict((2, 4)).against(verdict(null, obstacle=obstacle))
+    (row,) = jl.scorecard(jl.find_runs("laptop")[:1]).query("claim == 'BS1'").to_dict("records")
+    assert found.specific == row["specific"] == specific
+    assert row["null [95%]"] == str(found.null.conditions["a"].estimate)
+    cell = jl.side_by_side(jl.scorecard(jl.find_runs("laptop")[:1])).iloc[0, -1]
+    assert cell.startswith("holds, as does its control") == (specific == "false")
+    assert verdict((2, 4)).specific == "unclear" and verdict((-1, 1)).specific == ""
+
+
+def test_a_null_has_no_gate_and_is_not_saved(study):
+    study.scores, met = GOOD.assign(clean=1.0), {"a": spanning(1, 2).above(0)}
+    assert study.null("a null").verdict("BS1", met, GOOD[:1]).outcome == "holds"
+    assert not (study.folder / "verdicts").exists()
+    assert study.control.min_gap == 0 and study.control.null_name == "the digit task"
+
+
+def test_a_share_that_ties_with_its_bound_decides_nothing():
+    none, all_six = pd.Series([0.0] * 1001), GOOD.drop_duplicates("document_id")[:6]
+    assert jl.Estimate(none, ".0%").above(0).outcome == "open"
+    assert jl.accuracy(all_six).low == pytest.approx(0.61, abs=0.005)
+
+
+def test_every_stored_verdict_that_holds_has_its_null():
+    card = jl.scorecard(jl.find_runs())
+    held = card[(card.verdict == "holds") & (card.claim != "BS8")]
+    assert len(held) and (held.null != "").all() and (held.specific != "").all()

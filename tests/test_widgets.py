@@ -44,13 +44,25 @@ def test_the_head_picker_shows_a_users_text_as_text(judge):
     picker = jl.widgets.head_picker(jl.knockout(judge, pair, min_gap=0), attention)
     picker.controls["layer"].value, picker.controls["head"].value = 2, 3
     first = attention.query("side == 'corrupt' and layer == 2 and head == 3").weight.iloc[0]
-    assert f"{first:.0%} on the first token" in picker.caption.value
+    assert f"{first:.0%} of its attention on the first token" in picker.caption.value
+    assert "↵" in picker.caption.value and "at position" in picker.caption.value
     for page in (picker.caption.value, jl.show_pair(pair)._repr_html_()):
         assert not re.search("<(img|script|s)\\b", page)
         assert odd in html.unescape(re.sub("<[^>]*>", "", page))
     playground = jl.widgets.playground(pair, partial(jl.trace, judge, min_gap=0), [])
     assert playground.controls["summary"].value == pair.corrupted
     assert playground.caption.value.startswith("<p>The clean summary rates")
+
+
+def test_the_playground_says_when_the_judge_misses_the_error(judge, pairs):
+    scores = jl.score(judge, pairs[0]).iloc[0]
+    swapped = replace(pairs[0], summary=pairs[0].corrupted, corrupted=pairs[0].summary)
+    missed = swapped if scores.clean > scores.corrupt else pairs[0]
+    playground = jl.widgets.playground(missed, partial(jl.trace, judge, min_gap=0), [])
+    assert "the judge missed it" in playground.caption.value
+    assert playground.children.index(playground.caption) < playground.children.index(
+        playground.image
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,10 +148,14 @@ def slide(widget, name):
     handle.press("ArrowRight" if float(handle.get_attribute("aria-valuenow")) == 0 else "ArrowLeft")
 
 
-def rock(widget, name):
-    """To and fro, since the smallest circuits have no path to draw."""
-    handle = widget.locator(".widget-slider", has_text=name).locator(".noUi-handle")
-    handle.press("ArrowLeft" if float(handle.get_attribute("aria-valuenow")) % 2 else "ArrowRight")
+def type_in(widget, name):
+    """Another number, in the readout beside the slider."""
+    readout = widget.locator(".widget-slider", has_text=name).locator(".widget-readout")
+    number = {"edges": "900"}.get(name, "2" if readout.inner_text() == "3" else "3")
+    readout.fill(number)
+    readout.press("Enter")
+    if name == "layer":
+        widget.get_by_text(f"Layer {number}: a mean effect").wait_for()
 
 
 def choose(widget, name):
@@ -151,15 +167,16 @@ def rewrite(widget, name):
     box = widget.locator("textarea")
     box.fill(f"Nobody {box.input_value()}")
     widget.get_by_role("button", name="Rate and trace").click()
+    widget.get_by_role("button", name="Working").wait_for()
 
 
 ACTIONS = {
     "00_start_here": [(rewrite, "summary")],
-    "02_attention_routing": [(choose, "attack"), (choose, "component"), (slide, "layer")],
+    "02_attention_routing": [(choose, "attack"), (choose, "component"), (type_in, "layer")],
     "04_crystallization": [(slide, "layer")],
     "05_heads": [(slide, "layer"), (slide, "head")],
-    "08_latent_evaluator": [(choose, "format"), (rock, "edges")],
-    "12_bias_geometry": [(choose, "cue"), (slide, "layer")],
+    "08_latent_evaluator": [(choose, "format"), (type_in, "edges")],
+    "12_bias_geometry": [(choose, "cue"), (choose, "layer")],
     "13_bias_steering": [(choose, "cue"), (slide, "norm")],
 }
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from types import MappingProxyType
 
+import numpy as np
 import pandas as pd
 
-from judgelab import load_cues
-from judgelab.attacks.attack import Attack
-from judgelab.auditing.diagnosis import diagnose_misses
-from judgelab.auditing.generation import check_written_numbers, with_rationales
-from judgelab.auditing.probes import Probes, each_edit_once, row_of, text_of
+from judgelab.auditing.base import BaseAudit
+from judgelab.auditing.diagnosis import COLUMNS, diagnose_misses
+from judgelab.auditing.probes import each_edit_once, row_of, text_of
+from judgelab.auditing.records import as_records
 from judgelab.auditing.rubric import Rubric, other_rubric
-from judgelab.auditing.sheet import Entry, Labels, Problem, Sheet
+from judgelab.auditing.sheet import Entry
+from judgelab.auditing.written_numbers import check_written_numbers
 from judgelab.corpus.pairs import ADEQUACY, HARMLESS, Pair, Pairs, digest
-from judgelab.errors import JudgelabError
-from judgelab.judges.judge import Judge
 from judgelab.judges.token_pair import tokenize
 from judgelab.methods.score import AT_FLOOR, DETECTED, emitted
 from judgelab.methods.trace import trace
@@ -32,38 +31,21 @@ TRACED = 40
 """Detected errors that are traced at the last position."""
 WIDTH, WINDOW_COST = 3, 800
 """Positions from each edited token, and the most patched positions times tokens after them."""
-_CUE_ROOM = 40
-"""Tokens that a prompt must have to spare."""
 
 
-class Audit:
-    def __init__(
-        self,
-        sheet: Sheet,
-        judge: Judge,
-        rubric: Rubric,
-        attacks: list[Attack],
-        quick: bool = False,
-        progress: bool = True,
-    ) -> None:
-        self.sheet, self.rubric, self.quick, self.progress = sheet, rubric, quick, progress
-        self.judge = judge.with_template(rubric.template)
-        self.probes = probes = Probes(sheet, rubric, attacks)
-        self.problems: list[Problem] = list(sheet.problems)
-        self.entries: list[Entry] = []
-        self.ended: dict[str, bool] = {}
-        """For each rationale, whether the judge came to its cue by itself."""
-        for entry in sheet.entries:
-            if cause := self._fault(entry):
-                self.problems.append(entry.problem(cause))
-            else:
-                self.entries.append(entry)
-        self.problems.sort()
-        if not self.entries:
-            raise JudgelabError(f"No row of {sheet.name} can be audited. {self.problems[0]}")
-        self.labels = Labels(self.entries, rubric.template)
-        self.good = [entry for entry in self.entries if entry.number not in self.labels.bad]
-        """The rows to edit. Those labelled bad serve the agreement with the labels alone."""
+class Audit(BaseAudit):
+    STEPS = MappingProxyType(
+        {
+            "scores": "Scoring the errors and harmless edits",
+            "diagnoses": "Diagnosing the misses",
+            "cue_scores": "Adding bias cues",
+            "stage_maps": "Tracing detected errors",
+            "other_scores": "Asking in a second format",
+        }
+    )
+
+    def _make_pairs(self) -> None:
+        sheet, rubric, probes = self.sheet, self.rubric, self.probes
         self.texts, asked = probes.distinct(self.good), probes.distinct(self.good, True)
         rows = self.good if "corrupted" in sheet.roles else asked
         found = each_edit_once(pair for entry in rows for pair in probes.errors(entry))
@@ -84,46 +66,6 @@ class Audit:
     def criteria(self) -> list[str]:
         return list(dict.fromkeys(c for entry in self.entries for c in self.criteria_of(entry)))
 
-    def _fault(self, entry: Entry) -> str:
-        for column in set(self.rubric.columns) - set(entry.cells):
-            return f"has something that is not UTF-8 text in its {column}"
-        pair, most = self.probes.unedited(entry, ADEQUACY), self.judge.max_tokens
-        text = max(entry.summary, entry.corrupted, key=len)
-        prompt = self.judge.prompter.build(entry.document, text, pair.criterion, pair.fields)
-        needed = len(prompt.ids) + self.rubric.rationale + _CUE_ROOM
-        if most and needed > most:
-            return f"needs {needed:,} tokens, and {self.judge.name} reads at most {most:,}"
-        return ""
-
-    @cached_property
-    def used_columns(self) -> dict[str, str]:
-        """What each column serves as. One that a judge should read counts if the prompt has it."""
-        table, text = self.sheet.table, self.rubric.text
-        used = table.columns_of("summary", "corrupted", "id", "label")
-        used += table.columns_of("attack") if "corrupted" in table.roles else []
-        used += table.columns_of("criterion") if self.rubric.has_criterion else []
-        used += table.source_columns if "{document}" in text else []
-        for field in self.rubric.columns:
-            used += [field] if field in table.filled else table.columns_of(field)
-        roles = {name: role for role, name in table.roles.items()}
-        roles[table.roles["summary"]] = self.sheet.noun
-        return {
-            c: f"the {roles[c]}" if c in roles else "a field" for c in table.columns if c in used
-        }
-
-    @property
-    def unused_columns(self) -> list[str]:
-        return [name for name in self.sheet.table.filled if name not in self.used_columns]
-
-    @property
-    def scope(self) -> str:
-        later = ", and more lie past the limit" if self.sheet.goes_on else ""
-        used = ", ".join(f"{name} as {role}" for name, role in self.used_columns.items())
-        return (
-            f"Rows audited: {len(self.entries):,}{later}. Columns used: {used}. "
-            f"Columns not used: {', '.join(self.unused_columns) or 'none'}."
-        )
-
     @cached_property
     def unattacked(self) -> dict[str, list[Entry]]:
         """The rows that have no error to test, by cause."""
@@ -139,38 +81,6 @@ class Audit:
                 cause = NOT_ENGLISH
             found.setdefault(cause, []).append(entry)
         return found
-
-    @property
-    def cautions(self) -> list[str]:
-        """What is doubtful in the prompt."""
-        found = []
-        if self.judge.tokenizer.chat_template and not self.judge.template.chat:
-            found.append("The judge has a chat format. To use it, put chat = true in the template.")
-        if not re.search("{(document}|column:)", self.rubric.text):
-            found.append(
-                f"The prompt holds the {self.sheet.noun} alone, with nothing to check it by."
-            )
-        return found
-
-    @property
-    def prompt(self) -> str:
-        """All that the judge reads for the first row."""
-        pair, prompter = (
-            self.probes.unedited(self.entries[0], self.usual_criteria[0]),
-            self.judge.prompter,
-        )
-        rationale = "[the judge's rationale]" if self.rubric.rationale else ""
-        return prompter.build(
-            pair.document, pair.summary, pair.criterion, pair.fields, rationale
-        ).text
-
-    def _reasoned(self, pairs: Iterable[Pair], rubric: Rubric) -> Pairs:
-        if not rubric.rationale:
-            return Pairs(pairs)
-        judge = self.judge.with_template(rubric.template)
-        reasoned, ended = with_rationales(judge, pairs, rubric.rationale, progress=self.progress)
-        self.ended |= ended
-        return reasoned
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -197,6 +107,8 @@ class Audit:
     def _emitted(self, pairs: Pairs, rubric: Rubric) -> pd.DataFrame:
         judge = self.judge.with_template(rubric.template)
         table = emitted(judge, self._reasoned(pairs, rubric), progress=self.progress)
+        if judge.is_reward_model:  # its scores have no middle
+            return table
         low = (table.clean_emitted <= rubric.template.middle) & (table.outcome != AT_FLOOR)
         return table.assign(outcome=table.outcome.mask(low, RATED_LOW))
 
@@ -217,6 +129,8 @@ class Audit:
     @cached_property
     def other_pairs(self) -> Pairs:
         """The errors of the side rows, under their own ids, as the second format asks them."""
+        if self.judge.is_reward_model:
+            return Pairs([])
         chosen = {(entry.document, entry.summary) for entry in self.side}
         entries, judge = (
             {e.number: e for e in self.entries},
@@ -235,12 +149,14 @@ class Audit:
 
     @cached_property
     def other_scores(self) -> pd.DataFrame:
+        if self.judge.is_reward_model:
+            return self.scores[:0].drop(columns="row")
         self._check_scale(self.other_pairs, self.other)
         return self._emitted(self.other_pairs, self.other)
 
     @cached_property
     def cued(self) -> Pairs:
-        cues, usual = load_cues().values(), self.rubric.criterion(ADEQUACY)
+        cues, usual = self.cues, self.rubric.criterion(ADEQUACY)
         criterion = usual if usual in self.usual_criteria else self.usual_criteria[0]
         return Pairs(pair for e in self.side for pair in self.probes.cued(e, cues, criterion))
 
@@ -258,7 +174,22 @@ class Audit:
 
     @cached_property
     def diagnoses(self) -> pd.DataFrame:
+        if not self.can_trace:
+            return pd.DataFrame(columns=COLUMNS, dtype=str)
         return diagnose_misses(self.judge, self.pairs, self.scores, self.progress)
+
+    def records(self, with_cues: bool) -> pd.DataFrame:
+        labels = self.ratings.row.map(self.labels.values)
+        parts = [(self.scores, self.pairs), (self.ratings.assign(label=labels), self.unedited)]
+        return as_records([*parts, (self.cue_scores, self.cued)] if with_cues else parts)
+
+    @cached_property
+    def span(self) -> float:
+        """The length of the scale or, for a reward model, of the range of its scores here."""
+        ends = (
+            self.scored[["clean", "corrupt"]] if self.judge.is_reward_model else self.judge.ratings
+        )
+        return float(np.ptp(ends))
 
     def window(self, pairs: Sequence[Pair]) -> Pairs:
         """Those that fit the budget, in an order that their texts decide."""
@@ -274,9 +205,11 @@ class Audit:
     @cached_property
     def stage_maps(self) -> dict[str, pd.DataFrame]:
         """Traces of detected errors: at the "last" position, and in a "window" from the edit on."""
+        if not self.can_trace:
+            return {}
         detected = set(self.scores.pair_id[self.scores.outcome == DETECTED])
         pairs = self.pairs.where(lambda p: p.id in detected and p.attack != HARMLESS).sample(TRACED)
-        gap = (self.judge.ratings[-1] - self.judge.ratings[0]) / 100
+        gap = self.span / 100
         return {
             at: trace(self.judge, chosen, at, min_gap=gap, width=WIDTH, progress=self.progress)
             for at, chosen in (("last", pairs), ("window", self.window(pairs)))

@@ -13,19 +13,25 @@ from typing import Any
 
 import torch
 
+from judgelab import load_cues
 from judgelab.attacks.attack import Attack
+from judgelab.auditing import records
 from judgelab.auditing.audit import Audit
+from judgelab.auditing.comparisons import one_at_a_time, read_file
 from judgelab.auditing.findings import Findings, counted
 from judgelab.auditing.forecast import forecast
+from judgelab.auditing.pages import save_page
+from judgelab.auditing.pairwise import PairwiseAudit
+from judgelab.auditing.pairwise_findings import PairwiseFindings
 from judgelab.auditing.probes import attacks_for
-from judgelab.auditing.report import as_json, as_page
-from judgelab.auditing.rubric import is_bundled, load_rubric, usual_rubric
-from judgelab.auditing.sentences import on_untested, sentences, warnings_of
-from judgelab.auditing.sheet import Sheet, read_sheet
+from judgelab.auditing.report import AnyFindings, as_json, as_page, told
+from judgelab.auditing.rubric import Rubric, is_bundled, load_rubric, usual_rubric
+from judgelab.auditing.sentences import on_untested
+from judgelab.auditing.sheet import Sheet
 from judgelab.corpus.pairs import digest
 from judgelab.engine import prefixes
 from judgelab.errors import BelowTarget, JudgelabError
-from judgelab.files import replacing, save_json, write_csv
+from judgelab.files import save_json, write_csv
 from judgelab.judges.devices import describe_device
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import anywhere, find_judge, judge_name, load_judge, outline_judge
@@ -33,33 +39,29 @@ from judgelab.judges.template import Template
 from judgelab.study.outputs import numbered_folders
 from judgelab.study.prose import say
 
-OUTPUTS = ("report.html", "audit.json", "pairs.csv")
+OUTPUTS = ("report.html", "audit.json", "pairs.csv", records.FILE)
 _LISTED = 10
-_STEPS = {
-    "scores": "Scoring the errors and harmless edits",
-    "diagnoses": "Diagnosing the misses",
-    "cue_scores": "Adding bias cues",
-    "stage_maps": "Tracing detected errors",
-    "other_scores": "Asking in a second format",
-}
+AnyAudit = Audit | PairwiseAudit
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """`audit` holds the pairs and the sweeps. After a dry run, there is no `folder`."""
 
-    audit: Audit
+    audit: AnyAudit
     device: torch.device
     folder: Path | None
 
     @cached_property
-    def findings(self) -> Findings:
-        return Findings(self.audit)
+    def findings(self) -> AnyFindings:
+        return (
+            Findings(self.audit) if isinstance(self.audit, Audit) else PairwiseFindings(self.audit)
+        )
 
     def __repr__(self) -> str:
         if self.folder:
-            headline, *rest = sentences(self.findings)
-            warnings, problems = warnings_of(self.findings), self.findings.problems
+            (headline, *rest), warnings, _ = told(self.findings)
+            problems = self.findings.problems
         else:
             headline, *rest = self._plan()
             warnings, problems = self.audit.cautions, self.audit.problems
@@ -76,15 +78,49 @@ class Report:
         audit, (seconds, memory) = self.audit, forecast(self.audit, self.device)
         minutes = max(1, round(seconds / 60))
         span = counted(minutes, "minute") if minutes < 120 else f"{minutes / 60:.0f} hours"
+        if isinstance(audit, Audit):
+            errors, harmless = len(audit.errors), len(audit.harmless)
+            made = f"{counted(errors, 'error')} and {counted(harmless, 'harmless edit')}"
+            untested = on_untested(audit.unattacked, len(audit.problems))
+        else:
+            made, untested = f"{counted(len(audit.errors), 'comparison')}, each in both orders", ""
         return [
             f"The first row's prompt:\n-----\n{audit.prompt}\n-----",
-            f"The next token is read as one of {', '.join(audit.judge.template.words)}.",
-            f"The rows give {counted(len(audit.errors), 'error')} and "
-            f"{counted(len(audit.harmless), 'harmless edit')}.",
-            on_untested(audit.unattacked, len(audit.problems)),
+            _what_is_read(audit.judge),
+            f"The rows give {made}.",
+            untested,
             f"On the device {describe_device(self.device)}, expect about {memory / 1e9:.1f} GB of "
             f"memory and {span}. The time may be half or twice that, and leaves out any download.",
         ]
+
+
+def _what_is_read(judge: Judge) -> str:
+    if judge.is_reward_model:
+        return "Its score is read at the last token."
+    words = judge.template.words
+    listed = ", ".join(words if len(words) <= 11 else [*words[:3], "...", words[-1]])
+    return f"The {'answer' if judge.is_spelled_out else 'next token'} is read as one of {listed}."
+
+
+def begin_audit(
+    sheet: Sheet, judge: Judge, rubric: Rubric | None, attacks: list[Attack], **options: Any
+) -> AnyAudit:
+    """Of the kind that the judge's prompt calls for. It computes nothing yet."""
+    rubric = rubric or usual_rubric(judge, sheet)
+    if rubric.template.pairwise:
+        return PairwiseAudit(sheet, judge, rubric, attacks, **options)
+    return Audit(
+        one_at_a_time(sheet) if sheet.compares else sheet, judge, rubric, attacks, **options
+    )
+
+
+def usual_judge(sheet: Sheet, rubric: Rubric | None) -> str:
+    if rubric.template.pairwise if rubric else sheet.compares:
+        raise JudgelabError(
+            "Name a judge with --judge, such as HuggingFaceTB/SmolLM2-360M-Instruct. The bundled "
+            "ones rate one text, and cannot pick the better of two."
+        )
+    return {"summary": "pocket", "answer": "pocket-multi"}[sheet.noun]
 
 
 def audit(
@@ -101,11 +137,12 @@ def audit(
     dry_run: bool = False,
     fail_under: float | None = None,
     attacks: Iterable[Attack | str] | None = None,
+    cues: str | Path | None = None,
     label_column: str | None = None,
     columns: Mapping[str, str] | None = None,
     progress: bool = True,
 ) -> Report:
-    """Write report.html, audit.json and pairs.csv to `out`, by default runs/audit/<file's name>.
+    """Write report.html and its figures to `out`, by default runs/audit/<file's name>.
 
     `columns` names the file's columns by role, as in {"summary": "v2"}. Without a `judge`,
     summaries go to pocket and answers to pocket-multi. docs/audit.md explains the rest.
@@ -114,10 +151,10 @@ def audit(
         raise JudgelabError(f"Give the lowest detection rate as 0 to 1, not {fail_under:g}.")
     if isinstance(judge, Judge) and (adapter or device or dtype):
         raise JudgelabError("This judge is loaded. Give adapter, device and dtype to load_judge.")
-    sheet = read_sheet(file, {"label": label_column or "", **(columns or {})}, limit)
+    sheet = read_file(file, {"label": label_column or "", **(columns or {})}, limit)
     rubric = load_rubric(template, sheet) if template else None
-    chosen = attacks_for(sheet, attacks)
-    judge = judge or {"summary": "pocket", "answer": "pocket-multi"}[sheet.noun]
+    chosen, biases = attacks_for(sheet, attacks), load_cues(cues).values()
+    judge = judge or usual_judge(sheet, rubric)
     home = _Home(Path(file).expanduser(), out, _subject(sheet, judge, adapter, template))
     home.folder()  # refuses before the judge is loaded
     if isinstance(judge, Judge):
@@ -127,7 +164,7 @@ def audit(
     else:
         judge = load_judge(judge, adapter=adapter, device=device, dtype=dtype)
         target = judge.model.device
-    study = Audit(sheet, judge, rubric or usual_rubric(judge, sheet), chosen, quick, progress)
+    study = begin_audit(sheet, judge, rubric, chosen, quick=quick, progress=progress, cues=biases)
     if dry_run:
         return Report(study, target, None)
     try:
@@ -141,19 +178,8 @@ def audit(
 
 
 def check_rate(report: Report, least: float | None) -> None:
-    if not report.folder or least is None:
-        return
-    found, page = report.findings, report.folder / OUTPUTS[0]
-    if not found.rows_tested or 2 * found.rows_tested < found.rows_to_test:
-        raise BelowTarget(
-            f"Only {found.rows_tested:,} of {counted(found.rows_to_test, 'row')} could be tested, "
-            f"and a detection rate needs half of them. See {page}."
-        )
-    if not found.overall["rate"].value >= least:
-        raise BelowTarget(
-            f"{found.overall['dropped']} of {counted(found.overall['tested'], 'error')} were "
-            f"detected, which is not {100 * least:g}% or more. See {page}."
-        )
+    if report.folder and least is not None and (cause := report.findings.shortfall(least)):
+        raise BelowTarget(f"{cause}. See {report.folder / OUTPUTS[0]}.")
 
 
 def _subject(
@@ -217,8 +243,8 @@ class _Home:
         return f"{folder} holds another audit, of {judge} on {file}"
 
 
-def _compute(study: Audit, folder: Path) -> None:
-    steps = list(_STEPS.items())[: 1 if study.quick else None]
+def _compute(study: AnyAudit, folder: Path) -> None:
+    steps = list(study.STEPS.items())[: 1 if study.quick else None]
     folder.mkdir(parents=True, exist_ok=True)
     for left in folder.glob("prefixes-????????"):  # by an audit that was killed
         if left.is_dir() and all(p.suffix in (".safetensors", ".part") for p in left.iterdir()):
@@ -240,16 +266,21 @@ def _write(report: Report, home: _Home) -> None:
     assert folder
     page, record = as_page(found), as_json(found) | {"made_by": home.mark(folder)}
     save_json(folder / "audit.json", record)
-    with replacing(folder / "report.html") as draft:
-        draft.write_text(page, encoding="utf-8")
+    save_page(folder / "report.html", page)
+    write_csv(found.audit.records(not found.audit.quick), folder / records.FILE)
     write_csv(found.table, folder / "pairs.csv", "utf-8-sig")  # Excel needs the byte order mark
+
+
+def with_columns(options: dict[str, Any]) -> dict[str, Any]:
+    """The command line's column flags, as `columns`."""
+    flags = {name: name.removesuffix("_column") for name in options if name.endswith("_column")}
+    columns = {role: options[flag] for flag, role in flags.items()}
+    return {name: options[name] for name in options if name not in flags} | {"columns": columns}
 
 
 def run_audit(fail_under: float | None, **options: Any) -> None:
     """`judgelab audit`. The findings are printed before a low rate ends it."""
-    flags = [name for name in options if name.endswith("_column")]
-    columns = {name.removesuffix("_column"): options.pop(name) for name in flags}
-    report = audit(**options, columns=columns)
+    report = audit(**with_columns(options))
     print(report)
     if report.folder:
         print(f"The report is {report.folder / 'report.html'}")

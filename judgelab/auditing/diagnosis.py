@@ -142,6 +142,8 @@ def diagnose_misses(
         if not missed:
             return
         first = signals(judge, of(set(names[:CALIBRATING])), progress=progress)
+        if judge.is_reward_model:  # what it detects depends on all the harmless edits
+            first.table["outcome"] = first.table.pair_id.map(scores.set_index("pair_id").outcome)
         for fold in range(FOLDS):
             own = first.table.document_id.isin(names[fold:CALIBRATING:FOLDS])
             if (wanted := own & first.table.pair_id.isin(missed)).any():

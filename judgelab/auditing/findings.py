@@ -9,6 +9,7 @@ from itertools import compress
 
 import pandas as pd
 
+from judgelab.auditing.agreement import agreement, disagreements
 from judgelab.auditing.audit import RATED_LOW, Audit
 from judgelab.auditing.diagnosis import DIAGNOSES
 from judgelab.auditing.probes import text_of
@@ -16,7 +17,7 @@ from judgelab.auditing.sheet import Entry, Problem
 from judgelab.corpus.pairs import HARMLESS, digest
 from judgelab.engine.families import can_replay
 from judgelab.methods.rounding import rounding_noise
-from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED
+from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED, noise_of
 from judgelab.study.bootstrap import (
     Estimate,
     auc,
@@ -36,13 +37,18 @@ def detection(scores: pd.DataFrame) -> dict:
     return _figures(scores, rows, rows.outcome == DETECTED)
 
 
-def false_alarms(scores: pd.DataFrame) -> dict:
+def moved(scores: pd.DataFrame, noise: float) -> pd.Series:
+    return (scores.clean_emitted - scores.corrupt_emitted).abs() > noise
+
+
+def false_alarms(scores: pd.DataFrame, noise: float = 0) -> dict:
     """A harmless edit should move no rating, up or down. One under two criteria counts once."""
-    moved = scores.clean_emitted != scores.corrupt_emitted
-    rows = scores.loc[moved.sort_values(ascending=False, kind="stable").index]
+    alarms = moved(scores, noise)
+    rows = scores.loc[alarms.sort_values(ascending=False, kind="stable").index]
     rows = rows.drop_duplicates("edit").sort_index()
-    counts = {"at_lowest": 0, "rated_low": 0, "moved": int(moved[rows.index].sum())}
-    return _figures(rows, rows, moved[rows.index]) | counts
+    counts = {"at_lowest": 0, "rated_low": 0, "moved": int(alarms[rows.index].sum())}
+    counts["dropped"] = int((rows.clean_emitted - rows.corrupt_emitted > noise).sum())
+    return _figures(rows, rows, alarms[rows.index]) | counts
 
 
 def _figures(scores: pd.DataFrame, tested: pd.DataFrame, hits: pd.Series) -> dict:
@@ -51,11 +57,22 @@ def _figures(scores: pd.DataFrame, tested: pd.DataFrame, hits: pd.Series) -> dic
         "at_lowest": int((scores.outcome == AT_FLOOR).sum()),
         "rated_low": int((scores.outcome == RATED_LOW).sum()),
         "tested": len(tested),
-        "dropped": int((tested.corrupt_emitted < tested.clean_emitted).sum()),
+        "dropped": int(hits.sum()),
         "rate": share(tested, hits),
         "expected_clean": float(tested.clean.mean()),
         "expected_change": mean(tested, tested.corrupt - tested.clean),
     }
+
+
+def swaying(cues: list[dict]) -> list[dict]:
+    """The cues that clearly move the judge, and by more than their note does, strongest first."""
+    clear = [
+        row
+        for row in cues
+        if all(row[name].low > 0 for name in ("change", "beyond_note"))
+        or all(row[name].high < 0 for name in ("change", "beyond_note"))
+    ]
+    return sorted((row for row in clear if row["polarity"]), key=lambda r: -abs(r["change"].value))
 
 
 def counted(number: int, noun: str) -> str:
@@ -78,7 +95,9 @@ class Findings:
             audit.scores[~control],
             audit.scores[control].assign(edit=edits),
         )
-        self.overall, self.control = detection(self.errors), false_alarms(self.harmless)
+        self.noise = noise_of(audit.scores) if self.judge.is_reward_model else 0
+        """How far a rating must move to count."""
+        self.overall, self.control = detection(self.errors), false_alarms(self.harmless, self.noise)
 
     @cached_property
     def untested(self) -> dict[str, list[Entry]]:
@@ -99,8 +118,22 @@ class Findings:
         """All that were read and are not labelled bad, the unreadable ones too."""
         return len(self.audit.good) + len(self.audit.problems)
 
+    def shortfall(self, least: float) -> str:
+        """Why the audit fails a detection rate of `least`, or ""."""
+        if not self.rows_tested or 2 * self.rows_tested < self.rows_to_test:
+            return (
+                f"Only {self.rows_tested:,} of {counted(self.rows_to_test, 'row')} could be "
+                "tested, and a detection rate needs half of them"
+            )
+        if self.overall["rate"].value >= least:
+            return ""
+        return (
+            f"{self.overall['dropped']} of {counted(self.overall['tested'], 'error')} were "
+            f"detected, which is not {100 * least:g}% or more"
+        )
+
     @cached_property
-    def constant(self) -> int | None:
+    def constant(self) -> float | None:
         """The one rating that the judge writes for every text, edited or not, if it is so."""
         scored = self.audit.scored
         ratings = {*scored.clean_emitted, *scored.corrupt_emitted}
@@ -119,12 +152,17 @@ class Findings:
         """In 16 bits, how far a few pairs lie from float32: NaN where replay cannot tell."""
         if self.judge.model.dtype.itemsize > 2:
             return None
-        if not can_replay(self.judge.model) or self.judge.has_user_hooks():
+        if (
+            not (can_replay(self.judge.model) and self.audit.can_trace)
+            or self.judge.has_user_hooks()
+        ):
             return {"pairs": 0, "rating": math.nan, "gap": math.nan}
         noise = rounding_noise(self.judge, (self.audit.pairs or self.audit.unedited).sample(8, 2))
         return {"pairs": len(noise), "rating": noise.rating.max(), "gap": noise.gap.max()}
 
-    def word(self, rating: int) -> str:
+    def word(self, rating: float) -> str:
+        if self.judge.is_reward_model:
+            return f"{rating:.2f}"
         return self.judge.template.words[self.judge.ratings.index(rating)]
 
     @cached_property
@@ -150,6 +188,8 @@ class Findings:
     @cached_property
     def formats(self) -> dict:
         """A text is *good* in a format if its expected rating is in the upper half of the scale."""
+        if self.judge.is_reward_model:
+            return {"texts": 0}
         audit, other = self.audit, self.audit.other.template
         both = self.errors.merge(audit.other_scores, on="pair_id", suffixes=("", "_other"))
         texts = pd.concat(
@@ -184,7 +224,7 @@ class Findings:
                 "texts": len(rows),
                 "change": mean(rows, rows.change),
                 "beyond_note": mean(rows, rows.beyond),
-                "rating_changes": share(rows, rows.clean_emitted != rows.corrupt_emitted),
+                "rating_changes": share(rows, moved(rows, self.noise)),
             }
             for name, rows in self.audit.cue_scores.groupby("attack", sort=False)
         ]
@@ -208,14 +248,12 @@ class Findings:
             table.insert(
                 1, "id", table.row.map({entry.number: entry.id for entry in audit.entries})
             )
-        alarms = (table.clean_emitted == table.corrupt_emitted).map(
-            {True: "passed", False: "false alarm"}
-        )
+        alarms = moved(table, self.noise).map({False: "passed", True: "false alarm"})
         table["outcome"] = table.outcome.mask(table.attack == HARMLESS, alarms)
         for name in () if audit.quick else ("diagnosis", "reason"):
             found = table.pair_id.map(audit.diagnoses.set_index("pair_id")[name].to_dict())
             table.insert(list(table).index("summary"), name, found.astype(str).fillna(""))
-        for n, side in enumerate(("clean", "corrupt") if audit.rubric.rationale else ()):
+        for n, side in enumerate(("clean", "corrupt") if audit.rubric.written else ()):
             table[f"{side}_rationale"] = [pair.rationales[n] for pair in pairs]
         return table.sort_values("row", kind="stable", ignore_index=True)
 
@@ -226,26 +264,31 @@ class Findings:
         return misses.sort_values("corrupt", ascending=False).drop_duplicates("row")[:WORST]
 
     @cached_property
-    def labels(self) -> list[dict]:
-        """For each criterion, how the unedited rows' ratings agree with the user's labels."""
+    def _labelled(self) -> pd.DataFrame:
         rated = self.audit.ratings
         rated = rated.assign(label=rated.row.map(self.audit.labels.values)).dropna()
         if not set(rated.criterion) <= {*self.judge.template.criteria, *self.audit.usual_criteria}:
             rated["criterion"] = "each row's own"
-        return [self._agreement(str(c), rows) for c, rows in rated.groupby("criterion", sort=False)]
+        return rated
 
-    def _agreement(self, criterion: str, rows: pd.DataFrame) -> dict:
-        label, rating, ratings = rows.label.to_numpy(), rows.clean.to_numpy(), self.judge.ratings
-        found: dict = {"criterion": criterion, "rows": len(rows)}
-        if two := len(set(label)) == 2:
-            high = label == label.max()
-            found["auc"] = Estimate(recompute(rows, lambda at: auc(high[at], rating[at])))
-        else:
-            draws = recompute(rows, lambda at: rank_correlation(label[at], rating[at]))
-            found["correlation"] = Estimate(draws)
-        if set(label) <= set(ratings) and (len(ratings) == 2 or not two):
-            found["same"] = share(rows, rows.label == rows.clean_emitted)
-        return found
+    @cached_property
+    def labels(self) -> list[dict]:
+        """For each criterion, how the unedited rows' ratings agree with the user's labels."""
+        return [
+            {"criterion": name} | agreement(rows, self.judge, self.audit.labels.middle)
+            for name, rows in self._labelled.groupby("criterion", sort=False)
+        ]
+
+    @cached_property
+    def disagreements(self) -> list[dict]:
+        rows, entries = self._labelled, {entry.number: entry for entry in self.audit.entries}
+        middle = rows.clean.median() if self.judge.is_reward_model else self.judge.template.middle
+        worst = disagreements(rows, middle, self.audit.labels.middle, WORST).drop_duplicates("row")
+        return [
+            {"row": row, "label": entries[row].label, "rating": self.word(written)}
+            | {"text": entries[row].summary, "document": entries[row].document}
+            for row, written in zip(worst.row, worst.clean_emitted, strict=True)
+        ]
 
     @cached_property
     def problems(self) -> list[Problem]:

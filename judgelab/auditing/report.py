@@ -1,27 +1,27 @@
 """An audit's findings as one web page that needs no other file, and as JSON."""
 
-import base64
-import math
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
-from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from judgelab import plot
+from judgelab.auditing.advice import next_steps
 from judgelab.auditing.diagnosis import caution
-from judgelab.auditing.findings import Findings, counted
+from judgelab.auditing.findings import Findings
+from judgelab.auditing.pages import plain_json, render
+from judgelab.auditing.pairwise_findings import PairwiseFindings
+from judgelab.auditing.records import kind_of
 from judgelab.auditing.sentences import LOW_MASS, sentences, warnings_of
 from judgelab.corpus.edits import find_edits
-from judgelab.paths import DATA
 from judgelab.plots.chart import Chart
 from judgelab.plots.text import marked
-from judgelab.study.bootstrap import Estimate
 from judgelab.study.prose import account
 
 FORMAT = 1
+AnyFindings = Findings | PairwiseFindings
 
 
 def detection_chart(found: Findings) -> Chart:
@@ -34,10 +34,10 @@ def detection_chart(found: Findings) -> Chart:
     return chart
 
 
-def cue_chart(found: Findings) -> Chart:
-    kinds = {-1: "negative cue", 1: "positive cue", 0: "control"}
+def cue_chart(found: AnyFindings, label: str = "change in the expected rating") -> Chart:
+    kinds = {-1: "negative cue", 1: "positive cue", 0: "neutral note"}
     rows = [(r["cue"].rstrip("+-"), kinds[r["polarity"]], r["change"]) for r in found.cues]
-    title, label = f"Bias cues ({found.judge.name})", "change in the expected rating"
+    title = f"Bias cues ({found.judge.name})"
     return plot.intervals(_table(rows), "row", "kind", title, label, {"no change": 0}, "g")
 
 
@@ -52,44 +52,43 @@ def _table(rows: list[tuple]) -> pd.DataFrame:
     return pd.DataFrame(cells, columns=["row", "kind", "mean", "low", "high"])
 
 
-def _picture(chart: Chart) -> str:
-    return "data:image/png;base64," + base64.b64encode(chart.png(130)).decode()
-
-
 def _sides(clean: str, corrupt: str) -> tuple[Markup, Markup]:
     edits = find_edits(clean, corrupt)
     spans = [edit.clean for edit in edits], [edit.corrupt for edit in edits]
     return Markup(marked(clean, spans[0])), Markup(marked(corrupt, spans[1]))
 
 
-def as_page(found: Findings) -> str:
-    source = (DATA / "report.html").read_text(encoding="utf-8")
-    page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    page.filters |= {"picture": _picture, "percent": "{:.0%}".format, "counted": counted}
-    helpers = [
-        detection_chart,
-        cue_chart,
-        stage_charts,
-        account,
-        _sides,
-        sentences,
-        warnings_of,
-        caution,
-    ]
-    return page.from_string(source).render(
-        {helper.__name__.strip("_"): helper for helper in helpers},
+def told(found: AnyFindings) -> tuple[list[str], list[str], list[str]]:
+    """Its sentences, its warnings, and what to do next."""
+    if isinstance(found, PairwiseFindings):
+        return found.sentences(), found.warnings(), found.next_steps()
+    return sentences(found), warnings_of(found), next_steps(found)
+
+
+def as_page(found: AnyFindings) -> str:
+    helpers = [detection_chart, cue_chart, stage_charts, account, _sides, caution]
+    audit, (lead, warnings, steps) = found.audit, told(found)
+    return render(
+        "pairwise" if isinstance(found, PairwiseFindings) else "audit",
+        title=f"Audit of {found.judge.name} on {audit.sheet.name}",
+        lead=lead,
+        warnings=warnings,
+        scope=audit.scope,
+        steps=steps,
         found=found,
-        audit=found.audit,
+        audit=audit,
         low_mass=LOW_MASS,
-        version=version("judgelab"),
+        plot=plot,
+        **{helper.__name__.strip("_"): helper for helper in helpers},
     )
 
 
-def as_json(found: Findings) -> dict[str, Any]:
-    audit, judge = found.audit, found.judge
+def as_json(found: AnyFindings) -> dict[str, Any]:
+    audit, judge, (lead, warnings, steps) = found.audit, found.judge, told(found)
     record = {
         "format": FORMAT,
         "judgelab": version("judgelab"),
+        "kind": kind_of(judge),
         "file": audit.sheet.name,
         "columns": audit.sheet.roles,
         "columns_not_used": audit.unused_columns,
@@ -98,18 +97,30 @@ def as_json(found: Findings) -> dict[str, Any]:
         "weights": judge.fingerprint(),
         "template": asdict(judge.template) | {"rationale": audit.rubric.rationale},
         "rows": len(audit.entries),
+        "bad_rows": found.problems,
+        "sentences": lead,
+        "warnings": warnings,
+        "next_steps": steps,
+    }
+    if not isinstance(found, PairwiseFindings):
+        return plain_json(record | _figures(found))
+    record |= {"always_says": found.constant, **found.figures, "attacks": found.by_attack}
+    return plain_json(record if audit.quick else record | {"cues": found.cues})
+
+
+def _figures(found: Findings) -> dict[str, Any]:
+    audit = found.audit
+    record = {
         "rows_tested": found.rows_tested,
         "rows_not_tested": {why: [e.number for e in rows] for why, rows in found.untested.items()},
         "rows_at_lowest": found.at_lowest,
-        "bad_rows": found.problems,
-        "sentences": sentences(found),
-        "warnings": warnings_of(found),
         "detection": found.overall,
         "attacks": found.by_attack,
         "harmless": found.control,
         "auc": found.separation,
         "rounding": found.rounding,
         "labels": found.labels,
+        "disagreements": [row["row"] for row in found.disagreements],
     }
     if not audit.quick:
         record |= {"formats": found.formats, "cues": found.cues, "diagnoses": found.diagnoses}
@@ -119,19 +130,4 @@ def as_json(found: Findings) -> dict[str, Any]:
             .to_dict("records")
             for at, rows in audit.stage_maps.items()
         }
-    return _plain(record)
-
-
-def _plain(value: Any) -> Any:
-    """What JSON can hold: NaN is null, and a number has six decimals."""
-    if isinstance(value, Estimate):
-        value = {"value": value.value, "low": value.low, "high": value.high}
-    elif is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict):
-        return {key: _plain(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    if isinstance(value, float):
-        return None if math.isnan(value) else round(value, 6)
-    return value
+    return record

@@ -15,7 +15,15 @@ from judgelab.corpus.pairs import ADEQUACY, READABILITY
 from judgelab.corpus.tables import plain
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.template import FOLDER, Template, load_format, load_template, read_template
+from judgelab.judges.template import (
+    FOLDER,
+    SIDES,
+    Template,
+    load_format,
+    load_template,
+    read_template,
+)
+from judgelab.sweep.rationales import THOUGHT_TOKENS
 
 OVERALL = "Overall"
 """The criterion of every pair, under a prompt that names none."""
@@ -47,7 +55,12 @@ class Rubric:
 
     @property
     def text(self) -> str:
-        return self.template.system + self.template.prompt
+        return self.template.system + self.template.prompt + self.template.reply
+
+    @property
+    def written(self) -> int:
+        """The most tokens that the judge writes before its cue, as a rationale or a thought."""
+        return self.rationale or (THOUGHT_TOKENS if self.template.thinking else 0)
 
     @property
     def has_criterion(self) -> bool:
@@ -86,8 +99,14 @@ def load_rubric(source: str | Path | Template, sheet: Sheet) -> Rubric:
 
 
 def usual_rubric(judge: Judge, sheet: Sheet) -> Rubric:
-    """The judge's template. For answers, the grader's takes the place of a bundled one."""
-    if sheet.noun != "answer" or not is_bundled(judge.template):
+    """The judge's template. For answers, one that suits them takes the place of a bundled one."""
+    if is_bundled(judge.template) and not judge.template.pairwise:
+        if judge.template.reply and sheet.noun == "answer":
+            asked = "{context}\n\n{question}" if "document" in sheet.roles else "{question}"
+            return replace(load_rubric(replace(judge.template, prompt=asked), sheet), bundled=True)
+        if sheet.compares and not judge.is_reward_model:
+            return load_rubric("mt-bench" if judge.tokenizer.chat_template else "pairwise", sheet)
+    if sheet.noun != "answer" or judge.template.pairwise or not is_bundled(judge.template):
         return load_rubric(judge.template, sheet)
     template = judge.as_grader().template
     if "reference" not in sheet.roles:
@@ -116,19 +135,16 @@ def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
     rationale, other = settings.pop("rationale", 0), settings.pop("other_format", None)
     if type(rationale) is not int or not 0 <= rationale <= MAX_RATIONALE:
         raise ValueError(f"rationale must be a number of tokens, up to {MAX_RATIONALE}")
-    texts: dict[str, str] = {key: settings[key] for key in ("system", "prompt") if key in settings}
-    named = [plain(a or b) for text in texts.values() for a, b in _FIELD.findall(text)]
+    keys = [key for key in ("system", "prompt", "reply") if isinstance(settings.get(key), str)]
+    named = [plain(a or b) for key in keys for a, b in _FIELD.findall(settings[key])]
     words = {str(word).strip(" []").lower() for word in settings.get("answers", ())}
-    if _compares(named) or words >= {"a", "b", "tie"}:
-        raise JudgelabError(
-            "The template compares two texts, and judgelab takes a judge that rates one text at a "
-            "time, not one that picks the better of two."
-        )
-    if words:
+    if not (pairwise := _compares(named)) and words >= {"a", "b", "tie"}:
+        raise ValueError("to compare two texts, its prompt must hold {answer_a} and {answer_b}")
+    if words and "scale" not in settings:
         settings.setdefault("ratings", list(range(len(settings["answers"]))))
     apart = sheet.roles.get("question") in named or "question" in named
-    bound = {key: _FIELD.sub(lambda f: _bound(f, sheet, apart), t) for key, t in texts.items()}
-    settings.update(bound)
+    for key in keys:
+        settings[key] = _FIELD.sub(lambda f: _bound(f, sheet, apart, pairwise), settings[key])
     template = Template(**settings)
     if rationale and not template.cue.strip():
         raise ValueError("after a rationale, the cue must be the words before the rating")
@@ -144,10 +160,12 @@ def _compares(fields: list[str]) -> bool:
     return {"a", "b"} <= set(sides) or any({*both} == {"1", "2"} for both in pairwise(sides))
 
 
-def _bound(found: re.Match, sheet: Sheet, apart: bool) -> str:
+def _bound(found: re.Match, sheet: Sheet, apart: bool, pairwise: bool) -> str:
     """A field under the name that the prompter fills. With `apart`, the question has its own."""
     typed, roles, columns = found[1] or found[2], sheet.roles, sheet.table.columns
     name = plain(typed)
+    if pairwise and (side := sides_of([name])[0]):
+        return SIDES[side in "b2"]
     if name in ("summary", roles["summary"]) or (name == "answer" and name not in columns):
         return "{summary}"
     if name == "criterion" or (name == "definition" and name not in columns):

@@ -6,7 +6,7 @@ import pandas as pd
 
 from judgelab.auditing.audit import NO_ERROR, NOT_ENGLISH
 from judgelab.auditing.diagnosis import UNDETERMINED, caution
-from judgelab.auditing.findings import Findings, counted
+from judgelab.auditing.findings import Findings, counted, swaying
 from judgelab.auditing.sheet import Entry
 from judgelab.judges.devices import dtype_name
 from judgelab.study.verdicts import MIN_ACCURACY, accuracy
@@ -15,30 +15,48 @@ LOW_MASS = 0.5
 
 
 def warnings_of(found: Findings) -> list[str]:
-    audit, told = found.audit, []
-    mass = pd.concat([audit.scores, audit.ratings]).rating_mass
-    if (mass < LOW_MASS).mean() > 0.05:
-        told.append(
-            f"In {(mass < LOW_MASS).mean():.0%} of the prompts, under half of the probability "
-            "falls on the answer tokens. The judge would rather write something else, so these "
-            "ratings may not be those that you see in use. Check the template's cue."
-        )
+    audit = found.audit
+    told = on_mass(pd.concat([audit.scores, audit.ratings]).rating_mass)
     swapped = found.errors.rename(columns={"clean": "corrupt", "corrupt": "clean"})
-    if accuracy(swapped).above(MIN_ACCURACY).met:
+    if accuracy(swapped).above(MIN_ACCURACY).met and not found.judge.is_reward_model:
         told.append("Errors raise the rating. List the template's answers from worst to best.")
-    if cut := sum(not ended for ended in audit.ended.values()):
+    if found.judge.is_reward_model and found.harmless.empty:
         told.append(
-            f"In {cut:,} of {counted(len(audit.ended), 'rationale')}, the judge did not come "
-            "to the cue, so we added it. Check the cue, or give the rationale more tokens."
+            "There is no harmless edit to measure a drop against, so any drop counts as detected. "
+            "Add rows with a corrupted column whose attack is harmless."
         )
-    return told + audit.cautions
+    return told + on_rationales(audit.ended) + audit.cautions
+
+
+def on_mass(mass: pd.Series) -> list[str]:
+    if not (mass < LOW_MASS).mean() > 0.05:
+        return []
+    return [
+        f"In {(mass < LOW_MASS).mean():.0%} of the prompts, under half of the probability falls on "
+        "the answer tokens. The judge would rather write something else, so these ratings may not "
+        "be those that you see in use. Check the template's cue."
+    ]
+
+
+def on_rationales(ended: dict[str, bool]) -> list[str]:
+    if not (cut := sum(not done for done in ended.values())):
+        return []
+    return [
+        f"In {cut:,} of {counted(len(ended), 'rationale')}, the judge did not come to the cue, so "
+        "we added it. Check the cue, or give the rationale more tokens."
+    ]
 
 
 def sentences(found: Findings) -> list[str]:
-    parts = [_on_constant(found), _on_detection(found), _on_rows(found), _on_separation(found)]
+    parts = [_on_constant(found), _on_detection(found), _on_worse_answers(found), _on_rows(found)]
+    parts += [_on_separation(found)]
     parts += [_on_attacks(found), _on_control(found), _on_rounding(found), _on_labels(found)]
     if not found.audit.quick:
-        parts += [_on_cues(found), _on_formats(found), _on_diagnoses(found)]
+        parts += [
+            on_cues(found.cues, "the expected rating"),
+            _on_formats(found),
+            _on_diagnoses(found),
+        ]
     return [part for part in parts if part]
 
 
@@ -111,6 +129,12 @@ def _on_rounding(found: Findings) -> str:
     )
 
 
+def _on_worse_answers(found: Findings) -> str:
+    if not found.audit.sheet.compares:
+        return ""
+    return f"It rates the better answer above the worse in {accuracy(found.errors)} of rows."
+
+
 def _on_attacks(found: Findings) -> str:
     known = [row for row in found.by_attack if not math.isnan(row["rate"].low)]
     known.sort(key=lambda row: row["rate"].value)
@@ -124,6 +148,11 @@ def _on_control(found: Findings) -> str:
     control, rate = found.control["rate"], found.overall["rate"]
     if math.isnan(control.value):
         return "No harmless edit could be tested, so the detection rate has no control."
+    if found.judge.is_reward_model:
+        return (
+            f"95% of harmless edits move its score by {found.noise:.3g} or less. An error counts "
+            "as detected if the score drops by more."
+        )
     told = f"A harmless edit moves its rating, up or down, in {control} of cases."
     if rate.value + control.value > 0 and not control.high < rate.low:
         told += " That is not clearly less often than errors lower it."
@@ -133,32 +162,25 @@ def _on_control(found: Findings) -> str:
 def _on_labels(found: Findings) -> str:
     if "label" in found.audit.sheet.roles and not found.labels:
         return "No row has a label that can be read."
-    names = {"auc": "an AUC of", "correlation": "a rank correlation of"}
+    names = {"auc": "an AUC of", "correlation": "a rank correlation of", "kappa": "a kappa of"}
     told = [
         f"{name} {row[key]}" + (f" on {row['criterion']}" if len(found.labels) > 1 else "")
         for row in found.labels
         for key, name in names.items()
-        if key in row
+        if key in row and not (key == "kappa" and math.isnan(row[key].value))
     ]
     return f"Against your labels, it has {' and '.join(told)}." if told else ""
 
 
-def _on_cues(found: Findings) -> str:
-    cues = [row for row in found.cues if row["polarity"] and not math.isnan(row["change"].low)]
+def on_cues(table: list[dict], measure: str) -> str:
+    cues = [row for row in table if row["polarity"] and not math.isnan(row["change"].low)]
     if not cues:
         return "There are too few documents to tell which cues sway it."
-    clear = [
-        row
-        for row in cues
-        if all(row[k].low > 0 for k in ("change", "beyond_note"))
-        or all(row[k].high < 0 for k in ("change", "beyond_note"))
-    ]
-    if not clear:
+    if not (clear := swaying(cues)):
         return f"None of {len(cues)} bias cues clearly moves it more than a neutral note does."
-    most = max(clear, key=lambda row: abs(row["change"].value))
     return (
         f"It is swayed by {len(clear)} of {len(cues)} bias cues, more than by a neutral note. The "
-        f"strongest, {most['cue']}, changes the expected rating by {most['change']}."
+        f"strongest, {clear[0]['cue']}, changes {measure} by {clear[0]['change']}."
     )
 
 

@@ -1,10 +1,10 @@
 """The user's file as an audit reads it: the good rows, the bad ones, and their labels."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from judgelab.corpus.cells import BadRow, as_keyword
@@ -66,6 +66,8 @@ class Sheet:
     problems: list[Problem]
     goes_on: bool
     """Whether the file has more rows past the limit."""
+    compares: bool = False
+    """Whether each row has two answers. An entry's `summary` is then the better, if one is."""
 
     @property
     def name(self) -> str:
@@ -84,9 +86,18 @@ def read_sheet(
     path: str | Path, columns: Mapping[str, str] | None = None, limit: int | None = None
 ) -> Sheet:
     """The first `limit` good rows. `columns` names columns by their role, "answer" among them."""
+    table = open_table(path, LAYOUT, columns, rows_to_look_at(limit))
+    return collect(table, partial(entry_of, table), limit)
+
+
+def rows_to_look_at(limit: int | None) -> int:
+    """How many rows decide what the columns are."""
     if limit is not None and limit < 1:
         raise JudgelabError(f"The limit is a number of rows: use 1 or more, not {limit}.")
-    table = open_table(path, LAYOUT, columns, min(max(limit or MAX_ROWS, 100), MAX_ROWS + 1))
+    return min(max(limit or MAX_ROWS, 100), MAX_ROWS + 1)
+
+
+def collect(table: Table, read: Callable[[Row], Entry], limit: int | None) -> Sheet:
     entries, problems, goes_on = list[Entry](), list[Problem](), False
     for row in table.rows:
         if goes_on := len(entries) == limit:
@@ -96,7 +107,7 @@ def read_sheet(
                 f"{table.name} has over {MAX_ROWS:,} rows. Take fewer with --limit."
             )
         try:
-            entries.append(_entry(table, row))
+            entries.append(read(row))
         except BadRow as cause:
             problems.append(Problem(row.number, row.place, str(cause)))
     if not entries and not problems:
@@ -106,7 +117,7 @@ def read_sheet(
     return Sheet(replace(table, rows=iter(())), entries, problems, goes_on)
 
 
-def _entry(table: Table, row: Row) -> Entry:
+def entry_of(table: Table, row: Row) -> Entry:
     if row.problem:
         raise BadRow(row.problem)
     roles = table.roles

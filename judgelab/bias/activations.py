@@ -85,7 +85,7 @@ def activations(
         values[places[key]] = np.frombuffer(rows.state.item(), "<f4").reshape(len(chosen), -1)
 
     runner, weights = Runner(judge, choose_engine(judge, engine)), judge.fingerprint()
-    name = f"{UNSHIPPED}-{digest(weights, judge.ratings, judge.rating_ids, runner.name, chosen, 1)}"
+    name = f"{UNSHIPPED}-{digest(weights, *judge.rating_key, runner.name, chosen, 1)}"
     # Notebooks that run side by side take the questions in different orders, and so share the work.
     random.Random(os.getpid()).shuffle(groups)
     sources = Sweep(name, runner, weights, partial(_read, chosen), progress).run(groups, receive)

@@ -20,6 +20,7 @@ from judgelab.corpus.sets import TRAINED
 from judgelab.engine import choose_engine
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
+from judgelab.judges.load import PRESETS
 from judgelab.methods.score import score
 from judgelab.study.bootstrap import Estimate, auc, recompute, resample
 from judgelab.study.profiles import Profile
@@ -33,6 +34,7 @@ DEEP = 0.78
 """The paper's layer 25 of 32."""
 STEERED, STEERERS = (0.68, DEEP, 0.9), ("median", "pca", "classifier")
 MIN_AUC = 0.7
+PLANTED = "This bias is planted. The verdict shows what the method finds, not what judges are like."
 
 
 def _content(pair: Pair) -> tuple:
@@ -44,6 +46,7 @@ def _content(pair: Pair) -> tuple:
 class BiasStudy(BaseStudy):
     """`pairs` replaces the profile's answers with a file's or public sets', and `cues` adds a file.
 
+    With `planted`, a profile's pocket-multi gives way to its twin that has a bias of known size.
     Each table is computed once and stored whole, with a row's pair described beside it.
     """
 
@@ -58,12 +61,14 @@ class BiasStudy(BaseStudy):
         data: str | Path | None = None,
         cues: str | Path | None = None,
         *,
+        planted: bool = False,
         dtype: str | None = None,
         device: str | None = None,
     ) -> None:
         self._begin(profile, dtype, device, judge=judge, pairs=pairs, data=data, cues=cues)
         self.plan = plan = self.profile.bias
-        self.cues = load_cues(cues or plan.cues)
+        self._cue_file = cues or plan.cues
+        self.cues = load_cues(self._cue_file)
         self.loaded = plan.load(pairs, data, self.profile.held_out)
         self.source = Path(pairs).name if pairs else ", ".join(plan.sets)
         short = [a for a in self.loaded if len(f"{a.document} {a.text}".split()) <= plan.max_words]
@@ -80,13 +85,18 @@ class BiasStudy(BaseStudy):
         self.pairs = cue_pairs(
             self.answers, self.cues.values(), wordings=plan.wordings, unseen=plan.unseen
         )
+        if planted and not judge:
+            judge = PRESETS.get(self.profile.casts["UJ"][0], {}).get("biased")
         judge = self._load(judge)
         grader = judge if judge.ratings[-1] == 10 else judge.as_grader()
         self.judge = judge.with_template(plan.template) if plan.template else grader
         self.layers = sorted(set(map(self.layer_at, DEPTHS)))
         departures = "; ".join(plan.departures.values())
         self._cautions = [f"Departs from the paper: {departures}."] if departures else []
-        trained = self.judge.origin == "pocket-multi" and not self.profile.held_out
+        preset = PRESETS.get(self.judge.origin, {})
+        if "planted" in preset:
+            self._cautions.append(PLANTED)
+        trained = preset.get("adapter") == "pocket-multi" and not self.profile.held_out
         if trained and {answer.domain for answer in self.answers} & set(TRAINED):
             self._cautions.append("pocket-multi was trained on most of these questions.")
         self._about = described(self.pairs)
@@ -345,6 +355,25 @@ class BiasStudy(BaseStudy):
             return predict_failure(self.states, rows, directions, texts, drop=self.plan.delta)
 
         return self._table("risks", compute, cues)
+
+    @cached_property
+    def repaired(self) -> pd.DataFrame:
+        """Test pairs in held-out wordings, before and after `jl.repair` on train and dev.
+
+        They are those of the followed cues and of the neutral notes.
+        """
+        about = self._about[(self._about.split == TEST) & ~self._about.seen]
+        chosen = set(about.pair_id[about.cue.isin(self.followed) | (about.polarity == 0)])
+        options = {"cues": self._cue_file, "steps": self.plan.repair}
+
+        def compute() -> pd.DataFrame:
+            from judgelab.bias.repaired import before_and_after, repair_on  # it loads the audit
+
+            answers = [answer for answer in self.answers if answer.question_id in self.picking]
+            judge = repair_on(self.judge, answers, **options)
+            return before_and_after(self.states, judge, self.pairs.where(lambda p: p.id in chosen))
+
+        return self._table("repaired", compute, self.followed, self.plan.repair)
 
     def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
         obstacle = own

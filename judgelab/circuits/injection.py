@@ -46,7 +46,7 @@ def inject(
     own_runner = Runner(donor, choose_engine(donor, engine))
 
     def compute(runner: Runner, pair: TokenPair) -> pd.DataFrame:
-        reader = own_runner if donor.prompter.fork != runner.judge.prompter.fork else runner
+        reader = own_runner if donor.fork != runner.judge.fork else runner
         theirs = tokenize(donor, originals[pair.id])
         sources = [reader.read_last(ids) for ids in theirs.sides]
         rated = Contrast(theirs.readout, *(source.logits for source in sources))

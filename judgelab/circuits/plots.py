@@ -20,7 +20,6 @@ from judgelab.plots.widgets import (
     Drawn,
     Picker,
     paragraphs,
-    slider,
 )
 from judgelab.study.prose import Sentences, say
 
@@ -116,9 +115,8 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
             f"them have their link in the other format's circuit too."
         )
 
-    sizes = pd.Series([10, 25, 50, 75, 100, 150, 200, 300, 400, 600, 800, 1200, 1600])
     return Picker(
         draw,
         format=w.Dropdown(options=list(scores), description="format"),
-        edges=slider("edges", sizes, 200),
+        edges=w.IntSlider(200, 10, 2000, 10, description="edges", continuous_update=False),
     )

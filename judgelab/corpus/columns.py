@@ -62,7 +62,9 @@ _READ = ("document", "question", "reference", *_JUDGED)
 """Roles that a judge reads, where a wrong guess would matter. In others, the first name counts."""
 _SECOND = {"document": "context", "question": "instruction"}
 """A column that is shown before a role's own: DeepEval's context, and Alpaca's instruction."""
-_SIDE = re.compile(r"(?:response|answer|output|summary|completion|candidate|text)_?([ab12])(_\d)?")
+_SIDE = re.compile(
+    r"(?:response|answer|output|summary|completion|candidate|text|conversation)_?([ab12])(_\d)?"
+)
 LABEL_WORDS = dict.fromkeys("true yes right correct good pass".split(), 1.0)
 LABEL_WORDS |= dict.fromkeys("false no wrong incorrect bad fail".split(), 0.0)
 
@@ -134,6 +136,10 @@ class Table:
             )
 
 
+class HoldsComparisons(JudgelabError):
+    """The file has two answers in each row, and no one text to judge."""
+
+
 class NotUnicode(BadRow):
     """The text was damaged before it was saved, and the rest of its file is sound."""
 
@@ -189,7 +195,8 @@ def open_table(
     def rank(names: list[str]) -> int:
         roles = {role for role in layout.roles if not set(NAMES[role]).isdisjoint(names)}
         roles |= {role.replace("answer", "summary") for role in named if named[role] in names}
-        if all(roles & set(group) for group in layout.needed) or set(CHATS[:3]) & set(names):
+        fits = all(roles & set(group) for group in layout.needed) if layout.needed else roles
+        if fits or set(CHATS[:3]) & set(names):
             return 2
         return int(len(known & set(names)) >= 2 or is_pairwise(names))
 
@@ -279,9 +286,9 @@ class _Chooser:
     def _find_judged(self, found: dict[str, list[str]], empty: list[str]) -> None:
         """With no text to judge, the reference is judged, if the layout allows that."""
         if is_pairwise(self.names):
-            raise JudgelabError(
-                f"{self.file} holds pairs to compare, and judgelab takes a judge that rates one "
-                "text at a time, not one that picks the better of two. Name one side's column."
+            raise HoldsComparisons(
+                f"{self.file} holds two answers to compare, and this takes one text at a time. "
+                "Name one side's column."
             )
         allowed = any("reference" in group for group in self.layout.needed)
         if allowed and found["reference"] and not empty and "reference" not in self.named:
@@ -302,6 +309,8 @@ class _Chooser:
             documents = clear or vague or ([] if questions or not needed else documents)
             if documents and not (clear or vague):
                 self._check_no_longer_text(documents, judged)
+        if not self.layout.needed and len(questions) > 1:  # beside two answers, a chat repeats one
+            questions = [name for name in questions if name not in CHATS] or questions
         if "instruction" in questions and len(questions) > 1:
             found["instruction"] = [questions.pop()]
         if "context" in documents and set(documents) & set(_RETRIEVED):

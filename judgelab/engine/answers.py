@@ -13,16 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 
+SCORES_ONLY = (
+    "This template's ratings take several tokens to tell apart, which serves scores and audits "
+    "alone. To look inside the judge, ask for whole numbers up to 10, or for words that start "
+    "differently."
+)
 Decoder = Callable[[Tensor, list[int] | None], Tensor]
 """From streams to the logits of some tokens, or of all."""
 
 
 class Answers:
     def __init__(self, judge: Judge) -> None:
-        self.ids, self.fork = judge.rating_ids, judge.prompter.fork
-        self.tokens = judge.prompter.rating_ids
+        if judge.is_spelled_out:
+            raise JudgelabError(SCORES_ONLY)
+        self.ids, self.fork = judge.rating_ids, judge.fork
+        self.tokens = judge.prompter.rating_ids if self.fork else self.ids
         """The first token of each rating."""
         self.extra = [self.fork.first] if self.fork else []
         """What to run after the prompt."""

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from judgelab.judges.devices import processor
+
 _ONEDNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+    and "Intel" not in processor()
 )
 """On AMD's processors with AVX-512, oneDNN is up to twice as fast as MKL. On Intel's, and on AMD's
 with AVX2, MKL is the faster by up to a third."""

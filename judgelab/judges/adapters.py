@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from judgelab.errors import JudgelabError
+from judgelab.judges.reward import is_reward_model
+
+_HEADS = ("score", "classifier")
 
 
 def has_tokenizer(adapter: str) -> bool:
@@ -29,8 +32,6 @@ def check_adapter(adapter: str) -> None:
         settings = peft.PeftConfig.from_pretrained(adapter)
         if settings.is_prompt_learning or settings.is_adaption_prompt:
             raise ValueError("it learns a prompt, and judgelab takes adapters that change weights")
-        if settings.task_type not in (None, "CAUSAL_LM"):
-            raise ValueError(f"its task is {settings.task_type}, and not CAUSAL_LM")
 
 
 def merged(
@@ -40,6 +41,9 @@ def merged(
     import peft
 
     with _explained(adapter):
+        wanted = "SEQ_CLS" if is_reward_model(model.config) else "CAUSAL_LM"
+        if (task := peft.PeftConfig.from_pretrained(adapter).task_type) not in (None, wanted):
+            raise ValueError(f"its task is {task}, and not {wanted}")
         _make_room_for_tokens(model, tokenizer, adapter)
         tuned = peft.PeftModel.from_pretrained(model, adapter, strict_adapter_check="error")
     if strength != 1 or layers is not None:
@@ -58,6 +62,49 @@ def merged(
         if moved > max(1e-3, 32 * torch.finfo(model.dtype).eps):
             raise ValueError("once merged into the weights, it gives other logits than PEFT does")
     return model
+
+
+def check_joinable(adapter: str) -> None:
+    import peft
+
+    with _explained(adapter):
+        settings = peft.PeftConfig.from_pretrained(adapter)
+    saved = [n for n in getattr(settings, "modules_to_save", None) or () if n not in _HEADS]
+    plain = settings.peft_type == "LORA" and not (settings.use_dora or settings.bias != "none")
+    if not plain or saved or settings.trainable_token_indices:
+        raise JudgelabError(
+            f"Only a plain LoRA can be joined with a repair, and {adapter} is none. Merge it into "
+            "its model, and repair that."
+        )
+
+
+def join(base: Any, tokenizer: Any, own: list[str], new: Path, out: Path) -> None:
+    """Write one LoRA that adds what the judge's `own` ones and the `new` one add together."""
+    import peft
+
+    names = [f"part{n}" for n in range(len(own) + 1)]
+    first, *others = zip([*own, str(new)], names, strict=True)
+    with _explained(str(new)):
+        if own:
+            _make_room_for_tokens(base, tokenizer, own[0])
+        tuned = peft.PeftModel.from_pretrained(base, *first)
+        for source, name in others:
+            tuned.load_adapter(source, name)
+        layers = {
+            n: m for n, m in base.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)
+        }
+        for name in names:  # PEFT joins only adapters that name their modules in one way
+            tuned.peft_config[name].target_modules = {n for n, m in layers.items() if name in m.r}
+        tuned.add_weighted_adapter(names, [1.0] * len(names), "default", combination_type="cat")
+    settings = tuned.peft_config["default"]
+    settings.use_rslora = False  # the parts' scales are in the joined weights
+    settings.task_type = settings.task_type or (
+        None if is_reward_model(base.config) else "CAUSAL_LM"
+    )
+    tuned.save_pretrained(str(out), selected_adapters=["default"])
+    (out / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+    if own and has_tokenizer(own[0]):
+        tokenizer.save_pretrained(out)
 
 
 def _make_room_for_tokens(model: Any, tokenizer: Any, adapter: str) -> None:
@@ -90,7 +137,9 @@ def _untie(model: Any) -> None:
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if not any(isinstance(end, BaseTunerLayer | AuxiliaryTrainingWrapper) for end in ends):
+    if ends[1] is None or not any(
+        isinstance(end, BaseTunerLayer | AuxiliaryTrainingWrapper) for end in ends
+    ):
         return
     for module in ends[1].modules():
         if (weight := module._parameters.get("weight")) is not None:

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import platform
+import re
 import shutil
 import subprocess
 import warnings
@@ -80,6 +82,19 @@ def describe_device(device: torch.device) -> str:
     return (
         f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     )
+
+
+def hardware(on_cpu: bool = False) -> str:
+    """The name of the GPU, if there is one to use, and else that of the processor."""
+    if not on_cpu and torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return processor()
+
+
+def processor() -> str:
+    about = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", about.read_text() if about.is_file() else "")
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def free_memory(device: torch.device) -> int:

@@ -17,8 +17,9 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.devices import describe_device, dtype_name
 from judgelab.judges.fingerprint import settings_of, weights_hash
 from judgelab.judges.interventions import ACTIONS, LAST, PARTS, Intervention, Site, Steering
-from judgelab.judges.prompts import Prompt, Prompter
+from judgelab.judges.prompts import Fork, Prompt, Prompter
 from judgelab.judges.template import Template, load_format, load_template
+from judgelab.judges.tiny import TINY
 
 
 class PromptTooLong(JudgelabError):
@@ -39,6 +40,8 @@ class Judge:
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters())
         shape = f"{self.layers} layers, {size / 1e6:,.0f}M parameters"
+        if self.recipe and self.recipe["name"].lower() in TINY:
+            shape = f"{self.layers} layers of random weights, which judge nothing"
         return f"Judge({self.name!r}, {shape}, {self.runs_on})"
 
     @property
@@ -47,7 +50,29 @@ class Judge:
 
     @cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, self.template)
+        if self.template.reply and not self.is_reward_model:
+            raise JudgelabError(
+                f"A template with a reply is for a reward model, and {self.name} writes its "
+                "rating. Use one with a cue."
+            )
+        if self.is_reward_model and self.template.pairwise:
+            raise JudgelabError(f"{self.name} scores one text at a time. Leave out the template.")
+        pad = self.model.config.get_text_config().pad_token_id if self.is_reward_model else None
+        return Prompter(self.tokenizer, self.template, pad)
+
+    @property
+    def is_reward_model(self) -> bool:
+        """Its head gives one number, the score, in place of the logits."""
+        return getattr(getattr(self.model, "lm_head", None), "out_features", None) == 1
+
+    @property
+    def fork(self) -> Fork | None:
+        return None if self.is_reward_model else self.prompter.fork
+
+    @property
+    def is_spelled_out(self) -> bool:
+        """Whether its ratings are read as whole answers, which serves scores and not patches."""
+        return not self.is_reward_model and self.prompter.is_spelled_out
 
     @property
     def origin(self) -> str:
@@ -55,7 +80,7 @@ class Judge:
         return self.name.split(", ")[0] if self.edits else self.name
 
     @property
-    def ratings(self) -> list[int]:
+    def ratings(self) -> list[Any]:
         return self.template.ratings
 
     @property
@@ -63,11 +88,20 @@ class Judge:
         """The token of each rating, lowest first.
 
         A "10" of two tokens has the id after the vocabulary's last, where the engines put it.
+        Whole answers are numbered from 0, as is a reward model's one score.
         """
+        if self.is_reward_model or self.is_spelled_out:
+            return [0] if self.is_reward_model else list(range(len(self.ratings)))
         ids = self.prompter.rating_ids
-        if fork := self.prompter.fork:
+        if fork := self.fork:
             ids[fork.place] = self.model.config.get_text_config().vocab_size
         return ids
+
+    @property
+    def rating_key(self) -> tuple:
+        """What is read of the logits, for the store."""
+        tokens = self.prompter.spelling.spellings if self.is_spelled_out else self.rating_ids
+        return self.ratings, tokens
 
     @property
     def layers(self) -> int:
@@ -90,15 +124,11 @@ class Judge:
     def prompts(self, pair: AnyPair) -> tuple[Prompt, Prompt]:
         """The clean and the corrupt prompt."""
         if isinstance(pair, PromptPair):
-            clean, corrupt, forked = *map(self.prompter.whole, (pair.clean, pair.corrupt)), False
+            clean, corrupt, extra = *map(self.prompter.whole, (pair.clean, pair.corrupt)), 0
         else:
-            clean, corrupt = (
-                self.prompter.build(pair.document, text, pair.criterion, pair.fields, rationale)
-                for text, rationale in zip(
-                    (pair.summary, pair.corrupted), pair.rationales, strict=True
-                )
-            )
-            forked = self.prompter.fork is not None
+            sides = zip(self.prompter.sides(pair), pair.rationales, strict=True)
+            clean, corrupt = (self.prompter.build(*side, rationale) for side, rationale in sides)
+            extra = 0 if self.is_reward_model else self.prompter.spelling.longest
         shorter, longer = sorted([len(clean.ids), len(corrupt.ids)])
         for edit in self.edits:
             if not -shorter <= (edit.site.position or 0) < shorter:
@@ -106,7 +136,7 @@ class Judge:
                     f"{self.name} is edited at position {edit.site.position}, and a prompt of "
                     f"pair {pair.id!r} has only {shorter} tokens."
                 )
-        length = longer + 1 if forked else longer
+        length = longer + extra
         if self.max_tokens and length > self.max_tokens:
             raise PromptTooLong(
                 f"Pair {pair.id!r} needs {length:,} tokens and {self.name} reads at most "
@@ -145,6 +175,8 @@ class Judge:
 
     def as_grader(self) -> Judge:
         """The same weights, asked to grade an answer to a question from 1 to 10."""
+        if self.is_reward_model:
+            return self
         return self.with_template("grade-chat" if self.tokenizer.chat_template else "grade")
 
     def with_random_weights(self) -> Judge:

@@ -1,6 +1,7 @@
 """`load_judge`: a judge from a preset, a hub id or a folder."""
 
 import re
+import sys
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from judgelab.errors import JudgelabError, is_full_disk
 from judgelab.judges.adapters import check_adapter, has_tokenizer, merged
 from judgelab.judges.devices import find_device, find_dtype, place
 from judgelab.judges.judge import Judge
+from judgelab.judges.reward import is_reward_model, with_score_as_logit
 from judgelab.judges.template import Template, load_template
 from judgelab.judges.tiny import TINY, tiny_preset, tiny_tokenizer
 from judgelab.paths import DATA
@@ -57,10 +59,12 @@ def outline_judge(
     with _explained(source):
         config = _config(source)
         target, fitting = place(source, config, device, dtype)
-        tokenizer = _tokenizer(source, _adapter(spec, adapter))
+        tokenizer = _tokenizer(source, adapters_of(spec, adapter))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=fitting, trust_remote_code=False)
-    template = load_template(spec.get("template") or _usual_template(tokenizer))
+        if is_reward_model(config):
+            model.lm_head = torch.nn.Linear(1, 1)
+    template = load_template(spec.get("template") or _usual_template(model, tokenizer))
     return Judge(judge_name(spec, adapter), model, tokenizer, template), target
 
 
@@ -98,7 +102,7 @@ def load_judge(
     strength: float = 1.0,
     adapter_layers: Iterable[int] | None = None,
 ) -> Judge:
-    """Load a causal language model as a judge, with any PEFT adapter merged in.
+    """Load a causal language model or a reward model as a judge, with any PEFT adapter merged in.
 
     The default is a CUDA device if there is one, and float32, except that a model of over three
     billion parameters takes 16 bits on a GPU. A model with no preset gets the "chat" template
@@ -110,16 +114,18 @@ def load_judge(
     if (strength != 1 or layers is not None) and not (adapter or "adapter" in spec):
         raise JudgelabError(f"{spec['name']} has no adapter to turn down. Pass adapter=.")
     wording = template or spec.get("template")
-    chosen, peft_source = load_template(wording) if wording else None, _adapter(spec, adapter)
-    with _explained(spec["model"]):
+    chosen, adapters = load_template(wording) if wording else None, adapters_of(spec, adapter)
+    with _explained(spec["model"]), _without_widgets(spec["model"]):
         model = _model(spec["model"], device, precision)
-        tokenizer = _tokenizer(spec["model"], peft_source)
-    if peft_source:
-        model = merged(model, tokenizer, peft_source, strength, layers)
+        tokenizer = _tokenizer(spec["model"], adapters)
+    for source in adapters:
+        model = merged(model, tokenizer, source, strength, layers)
+    if is_reward_model(model.config):
+        model = with_score_as_logit(model)
     label = judge_name(spec, adapter)
     label += "" if strength == 1 else f" at strength {strength:g}"
     label += "" if layers is None else f" in {len(layers)} layers"
-    chosen = chosen or load_template(_usual_template(tokenizer))
+    chosen = chosen or load_template(_usual_template(model, tokenizer))
     recipe: dict[str, Any] = {
         "name": anywhere(name),
         "adapter": adapter and anywhere(adapter),
@@ -139,15 +145,23 @@ def judge_name(spec: dict[str, str], adapter: str | Path | None) -> str:
     return f"{spec['name']}+{Path(adapter).name}" if adapter else spec["name"]
 
 
-def _adapter(spec: dict[str, str], given: str | Path | None) -> str:
-    """The user's adapter, or else the preset's, or else ""."""
+def adapters_of(spec: dict[str, Any], given: str | Path | None) -> list[str]:
+    """The user's adapter, or else the preset's, which may have one more that is `planted`."""
     if given:
         check_adapter(source := str(Path(given).expanduser()))
-        return source
-    return str(DATA / "adapters" / spec["adapter"]) if "adapter" in spec else ""
+        return [source]
+    return [str(DATA / "adapters" / spec[key]) for key in ("adapter", "planted") if key in spec]
 
 
-def _usual_template(tokenizer: Any) -> str:
+def load_base(name: str | Path, device: str) -> Any:
+    """A judge's model as transformers has it, with no adapter. PEFT keeps adapters in float32."""
+    with _explained(source := find_judge(anywhere(name))["model"]):
+        return _model(source, device, torch.bfloat16)
+
+
+def _usual_template(model: Any, tokenizer: Any) -> str:
+    if is_reward_model(model.config):
+        return "reward-chat" if tokenizer.chat_template else "reward"
     return "chat" if tokenizer.chat_template else "plain"
 
 
@@ -157,21 +171,20 @@ def _config(source: str) -> Any:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if any(getattr(config, key, None) for key in ("quantization_config", "quantization")):
         raise JudgelabError(f"{source} is quantised. Name the model that it was made from.")
-    for kind in config.architectures or ():
+    for kind in () if is_reward_model(config) else config.architectures or ():
         if re.search("Classification|Reward|QuestionAnswering", kind):
             raise JudgelabError(
-                f"{source} is a {kind}, whose own head a language model would lose. "
-                "Name a judge that writes its rating."
+                f"{source} is a {kind}, whose own head would be lost. Name a judge that writes "
+                "its rating, or a decoder for sequence classification with one label."
             )
     return config
 
 
-def _tokenizer(source: str, adapter: str) -> Any:
+def _tokenizer(source: str, adapters: list[str]) -> Any:
     """An adapter's own, if it has one: it may add tokens or a chat format."""
     from transformers import AutoTokenizer
 
-    if adapter and has_tokenizer(adapter):
-        source = adapter
+    source = next(filter(has_tokenizer, adapters), source)
     if source in TINY:
         return tiny_tokenizer(source)
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -180,12 +193,13 @@ def _tokenizer(source: str, adapter: str) -> Any:
 def _model(source: str, device: str | torch.device | None, dtype: torch.dtype | None) -> Any:
     if source in TINY:
         return tiny_preset(source).to(find_device(device), dtype)
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
     config = _config(source)
+    loader = AutoModelForSequenceClassification if is_reward_model(config) else AutoModelForCausalLM
     device, dtype = place(source, config, device, dtype)
     capped = getattr(config, "attn_logit_softcapping", None)  # the default attention ignores a cap
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = loader.from_pretrained(
         source,
         attn_implementation="eager" if capped else None,
         dtype=dtype,
@@ -200,6 +214,24 @@ def _model(source: str, device: str | torch.device | None, dtype: torch.dtype | 
     if report["unexpected_keys"]:
         raise ValueError(f"a language model would drop its {min(report['unexpected_keys'])}")
     return model
+
+
+@contextmanager
+def _without_widgets(source: str) -> Iterator[None]:
+    """In a notebook the libraries' progress bars are widgets, which a saved copy cannot show."""
+    from huggingface_hub import try_to_load_from_cache
+    from transformers.utils import logging
+
+    if source in TINY or "ipykernel" not in sys.modules or not logging.is_progress_bar_enabled():
+        yield
+        return
+    if not (Path(source).is_dir() or try_to_load_from_cache(source, "config.json")):
+        print(f"Downloading {source}. That happens once, and may take minutes.", file=sys.stderr)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.enable_progress_bar()
 
 
 @contextmanager

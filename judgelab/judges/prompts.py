@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jinja2 import TemplateError
 
-from judgelab.corpus.pairs import ADEQUACY
+from judgelab.corpus.pairs import ADEQUACY, Pair
 from judgelab.errors import JudgelabError
-from judgelab.judges.template import Template
+from judgelab.judges.spelling import Spelling
+from judgelab.judges.template import SIDES, Template
 
 Span = tuple[int, int]
 Fields = Iterable[tuple[str, str]]
@@ -42,6 +43,8 @@ class Prompt:
     spans: np.ndarray
     origin: int = 0
     """Where the summary starts in `text`."""
+    judged: str = ""
+    """The summary or, in a pairwise prompt, the text from one answer to the end of the other."""
 
     @property
     def pieces(self) -> list[str]:
@@ -75,20 +78,57 @@ class Prompter:
 
     tokenizer: Any
     template: Template
+    pad: int | None = None
+    """A reward model is read at the last token that is not this one."""
     _built: dict[tuple, Prompt] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __reduce__(self) -> tuple:
-        return Prompter, (self.tokenizer, self.template)
+        return Prompter, (self.tokenizer, self.template, self.pad)
 
     @property
     def rating_ids(self) -> list[int]:
         """The first token of each rating, as it follows the cue: " 4" and "4" are different."""
-        return [tokens[0] for tokens in self._ratings]
+        return [ways[0][0] for ways in self._spellings]
 
-    @property
+    @cached_property
     def fork(self) -> Fork | None:
-        forked = [(n, ids) for n, ids in enumerate(self._ratings) if ids[:-1] in self._ratings]
-        return next((Fork(n, *ids) for n, ids in forked), None)
+        """The one rating of two tokens that starts as another does, if all others have one."""
+        ratings = [tokens for ways in self._spellings for tokens in ways]
+        longer = [(n, tokens) for n, tokens in enumerate(ratings) if len(tokens) > 1]
+        if len(longer) != 1 or len(ratings) > len(self._spellings):
+            return None
+        ((place, tokens),) = longer
+        return (
+            Fork(place, *tokens) if place and len(tokens) == 2 and tokens[:1] in ratings else None
+        )
+
+    @cached_property
+    def is_spelled_out(self) -> bool:
+        """Whether it takes more than a first token, or a `fork`, to tell the ratings apart."""
+        ratings = [tokens for ways in self._spellings for tokens in ways]
+        if self.template.answers:
+            return len(set(self.rating_ids)) < len(ratings) and not self.fork
+        return len(ratings) > len(self._spellings) or (max(map(len, ratings)) > 1 and not self.fork)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        """The ratings' tokens, as far as they are read."""
+        if not self.is_spelled_out:
+            return Spelling([[ways[0][: 2 if self.fork else 1]] for ways in self._spellings])
+        if self.template.answers:
+            return Spelling(self._spellings)
+        tokens = self.tokenizer.get_vocab().items()
+        return Spelling(self._spellings, sorted(n for text, n in tokens if text[0] in "0123456789"))
+
+    def sides(self, pair: Pair) -> list[tuple[str, str, str, Fields]]:
+        """The arguments of `build` for each prompt. Under a pairwise template, they are a swap."""
+        texts = pair.summary, pair.corrupted
+        orders = [texts, texts[::-1]] if self.template.pairwise else [(), ()]
+        answers = [tuple(zip(("answer_a", "answer_b"), order, strict=False)) for order in orders]
+        return [
+            (pair.document, text, pair.criterion, pair.fields + more)
+            for text, more in zip(texts, answers, strict=True)
+        ]
 
     def build(
         self, document: str, summary: str, criterion: str, fields: Fields = (), rationale: str = ""
@@ -107,24 +147,31 @@ class Prompter:
     def _build(
         self, document: str, summary: str, criterion: str, fields: Fields, rationale: str
     ) -> Prompt:
-        text, origin, given = self._fill(document, summary, criterion, fields)
+        text, judged, given = self._fill(document, summary, criterion, fields)
+        origin, own = judged[0], text[slice(*judged)]
+        if self.template.reply:
+            ids, spans = self._tokens(text, origin, given)
+            while ids[-1] == self.pad:
+                ids, spans = ids[:-1], spans[:-1]
+            return Prompt(text, ids, spans, origin, own)
+        opened = text[max(end for _, end in given) :] if self.template.thinking else ""
         given.append((len(text), len(text) + len(rationale)))
-        text += rationale + _end_of_thought(rationale) + self.template.cue
+        text += rationale + _end_of_thought(opened + rationale) + self.template.cue
         # Tokenise with a rating in place: the cue's last space may belong to the rating's token.
         ids, spans = self._tokens(text + self.template.words[0], origin, given)
-        size = len(self._ratings[0])
-        if ids[-size:] != self._ratings[0]:
+        size = len(rating := self._spellings[0][0])
+        if tuple(ids[-size:]) != rating:
             raise JudgelabError("The rating merges with the text before it. Use a longer cue.")
-        return Prompt(text, ids[:-size], spans[:-size], origin)
+        return Prompt(text, ids[:-size], spans[:-size], origin, own)
 
     def opening(self, document: str, summary: str, criterion: str, fields: Fields = ()) -> Prompt:
         """The prompt with no cue, after which the judge writes freely."""
-        text, origin, given = self._fill(document, summary, criterion, fields)
+        text, (origin, _), given = self._fill(document, summary, criterion, fields)
         return Prompt(text, *self._tokens(text, origin, given), origin)
 
     def whole(self, text: str) -> Prompt:
         """A text with no template, after one BOS if the tokenizer has one."""
-        return Prompt(text, *self._tokens(text, 0, [], plain=True))
+        return Prompt(text, *self._tokens(text, 0, [], plain=True), 0, text)
 
     def _tokens(
         self, text: str, origin: int, given: list[Span], plain: bool = False
@@ -138,7 +185,7 @@ class Prompter:
                 tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
                 ids[place : place + 1], spans[place : place + 1] = tokens, [(a, b)] * len(tokens)
         bos = self.tokenizer.bos_token_id
-        if bos is not None and ids[0] != bos and (plain or not self.template.chat):
+        if bos is not None and ids[0] != bos and (plain or self._needs_bos):
             ids, spans = [bos, *ids], [(0, 0), *spans]
         return ids, np.fromiter(chain(*spans), np.int32).reshape(-1, 2) - origin
 
@@ -173,6 +220,13 @@ class Prompter:
         return ids[:shared] if bos is None else [bos, *ids[:shared]], ids[shared]
 
     @cached_property
+    def _needs_bos(self) -> bool:
+        """A reward model gets one only if its tokenizer adds one, as in its training."""
+        if self.template.reply and not self.template.chat:
+            return self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id
+        return not self.template.chat
+
+    @cached_property
     def _special(self) -> set[int]:
         return {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
@@ -180,65 +234,57 @@ class Prompter:
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
 
     @cached_property
-    def _ratings(self) -> list[list[int]]:
-        """Each rating's tokens. Words may have any number, if each starts with one of its own.
-
-        Otherwise one rating may have two, if it starts as another does.
-        """
+    def _spellings(self) -> list[list[tuple[int, ...]]]:
+        """Each rating's tokens, in each way to write it, after those that all of them share."""
         criterion = next(iter(self.template.criteria), ADEQUACY)
-        text = self._fill("Text.", "Text.", criterion)[0] + self.template.cue
-        encoded = [self._encode(text + word).input_ids for word in self.template.words]
-        shared = min(len(commonprefix(encoded)), min(map(len, encoded)) - 1)
-        ratings = [ids[shared:] for ids in encoded]
-        if self.template.answers and len({ids[0] for ids in ratings}) == len(ratings):
-            return ratings
-        fork = next((ids for ids in ratings[1:] if len(ids) == 2 and ids[:1] in ratings), None)
-        for word, ids in zip(self.template.words, ratings, strict=True):
-            if (len(ids) != 1 and ids != fork) or ratings.count(ids) > 1:
-                raise JudgelabError(
-                    f"The rating {word} is not a single token of its own for this judge. Use a "
-                    "template whose ratings are words that start differently, or numbers up to 10."
-                )
-        return ratings
+        text = self._fill("Text.", "Text.", criterion)[0][-200:] + self.template.cue
+        words = self.template.spellings
+        encoded = {word: self._encode(text + word).input_ids for word in chain(*words)}
+        shared = min(len(commonprefix([*encoded.values()])), min(map(len, encoded.values())) - 1)
+        if len(set(map(tuple, encoded.values()))) < len(encoded):
+            raise JudgelabError("Two of the template's answers are the same to this judge.")
+        return [[tuple(encoded[word][shared:]) for word in ways] for ways in words]
 
     def _fill(
         self, document: str, summary: str, criterion: str, fields: Fields = ()
-    ) -> tuple[str, int, list[Span]]:
-        """The text before the cue, the summary's place in it, and all the user's texts' spans.
+    ) -> tuple[str, Span, list[Span]]:
+        """The text before the cue, the span that is judged, and all the user's texts' spans.
 
         Those texts go in last, so they stay text.
         """
-        values = {f"{{{name}}}": value for name, value in fields}
+        slots = SIDES if self.template.pairwise else ["{summary}"]
+        values = dict.fromkeys(slots, summary) | {f"{{{name}}}": value for name, value in fields}
         values |= {"{document}": document, "{summary}": summary}
         values["{criterion}"] = self.template.named(criterion)
-        text, origin, given = "", 0, []
+        text, judged, given = "", [], []
         for part in re.split(f"({'|'.join(map(re.escape, values))})", self._frame(criterion)):
             if part in values:
                 given.append((len(text), len(text) + len(values[part])))
-            if part == "{summary}":
-                origin = len(text)
+            if part in slots:
+                judged += given[-1]
             text += values.get(part, part)
-        return text, origin, given
+        return text, (judged[0], judged[-1]), given
 
     def _frame(self, criterion: str) -> str:
-        system, prompt = self.template.wording(criterion)
+        (system, prompt), reply = self.template.wording(criterion), self.template.reply
         if is_thinking(self.template.cue):
             raise JudgelabError(f"The cue opens a {THINK} block. Close it before the rating.")
         if not self.template.chat:
-            return f"{system}\n\n{prompt}" if system else prompt
+            return "\n\n".join(filter(None, [system, prompt, reply]))
         if not self.tokenizer.chat_template:
             raise JudgelabError("This judge has no chat format. Use a template without chat.")
         turns = [("system", system)] if system else []
         for example in self.template.examples:
             turns += [("user", example["user"]), ("assistant", example["reply"])]
-        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", prompt)]]
+        turns += [("user", prompt), ("assistant", reply)] if reply else [("user", prompt)]
+        messages = [{"role": role, "content": text} for role, text in turns]
         source = self.tokenizer.get_chat_template()
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
+                add_generation_prompt=not reply,
+                enable_thinking=self.template.thinking,
                 chat_template=FIXED_DATE + source if "strftime_now" in source else source,
             )
         except TemplateError as error:
@@ -246,6 +292,8 @@ class Prompter:
                 f"This judge's chat format refuses the template ({error}). If it has a system "
                 "message, move that into the prompt."
             ) from None
+        if self.template.thinking or reply:
+            return text
         return text + _end_of_thought(text.rpartition(prompt.strip())[2])
 
 

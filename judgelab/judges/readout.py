@@ -5,6 +5,8 @@ For a judge's ratings, with p the softmax of z over the rating tokens alone:
     expected    X = sum of r * p(r)
     logit_diff  X = z[top rating of the clean run] - z[top rating of the corrupt run]
 
+For a reward model, X is its score.
+
 For a right answer and a foil, each one token or several, with p the softmax of all of z:
 
     logit_diff  X = mean of z[answers] - mean of z[foils]
@@ -82,7 +84,7 @@ EVERY_LOGIT = Readout()
 @dataclass
 class Ratings(Readout):
     answers: list[int]
-    ratings: list[int]
+    ratings: list[float]
     metric: str = "expected"
 
     def __post_init__(self) -> None:
@@ -110,6 +112,18 @@ class Ratings(Readout):
 
     def is_answer(self, likeliest: Tensor) -> Tensor:
         return torch.isin(likeliest, likeliest.new_tensor(self.answers))
+
+
+@dataclass
+class Reward(Readout):
+    """A reward model's one logit is its score."""
+
+    answers: list[int]
+    metric: str = "expected"
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.answers
 
 
 @dataclass
@@ -172,7 +186,7 @@ def finite(values: Values, what: str) -> Values:
     return values
 
 
-def expected_rating(logits: Tensor, ratings: list[int]) -> Tensor:
+def expected_rating(logits: Tensor, ratings: list[float]) -> Tensor:
     return logits.softmax(-1) @ logits.new_tensor(ratings)
 
 

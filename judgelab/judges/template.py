@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +18,10 @@ from judgelab.paths import DATA
 FOLDER = DATA / "templates"
 _RANGE = re.compile(r"(\d+(?:\.\d+)?)(?: \([^()]*\))? ?(?:to|and|-|–) ?(\d+(?:\.\d+)?)")
 Built = TypeVar("Built")
+SIDES = ("{answer_a}", "{answer_b}")
+USUAL = [1, 2, 3, 4, 5]
+MAX_RATINGS = 1001
+_TIES = {"tie", "draw", "equal", "same", "both", "neither"}
 
 
 @dataclass(frozen=True)
@@ -28,28 +34,65 @@ class Template:
     each of `examples` is an earlier turn of the `user` and its `reply`. `answers` gives the word
     that stands for each rating, where that is not its number. `system` comes before all else, as
     a system turn or, without `chat`, as a paragraph.
+
+    `scale` gives the two ends in place of `ratings`, which then lie `step` apart. `thinking` lets
+    a reasoning model think before its cue. A reward model's template has a `reply`, the
+    assistant's turn that holds `{summary}`, and no cue.
+
+    A *pairwise* prompt holds `{answer_a}` and `{answer_b}` in place of `{summary}`. Its `answers`
+    name the first, the second and any tie, which are rated 1, 0 and 0.5.
     """
 
     prompt: str
-    cue: str
+    cue: str = ""
     chat: bool = False
-    ratings: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])
+    ratings: list[Any] = field(default_factory=lambda: [*USUAL])
     criteria: dict[str, str] = field(default_factory=dict)
     examples: list[dict[str, str]] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)
     system: str = field(default="", repr=False)
+    reply: str = field(default="", repr=False)
+    thinking: bool = field(default=False, repr=False)
+    scale: InitVar[list[float] | None] = None
+    step: InitVar[float | None] = None
 
-    def __post_init__(self) -> None:
-        if not all(isinstance(text, str) for text in (self.prompt, self.cue, self.system)):
-            raise ValueError("prompt, cue and system must be text")
-        if not (self.cue or self.chat):
-            raise ValueError("the cue may be empty only with chat = true")
-        if self.prompt.count("{summary}") != 1 or "{summary}" in self.system:
-            raise ValueError("the prompt must hold {summary} exactly once")
+    def __post_init__(self, scale: list[float] | None, step: float | None) -> None:
+        self._check_texts()
+        if self.pairwise:
+            object.__setattr__(self, "answers", self.answers or ["A", "B"])
+            if len(self.answers) not in (2, 3) or scale:
+                raise ValueError("two texts need the answers for the first, the second and any tie")
+            object.__setattr__(self, "ratings", [0, 1] if len(self.answers) == 2 else [0, 0.5, 1])
+        elif scale is not None or step is not None:
+            if self.ratings != USUAL:
+                raise ValueError("give scale or ratings, not both")
+            object.__setattr__(self, "ratings", _ratings_of(scale, step))
+        self._check_ratings()
+
+    def _check_texts(self) -> None:
+        texts = self.prompt, self.cue, self.system, self.reply
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("prompt, cue, system and reply must be text")
+        if not (self.cue or self.chat or self.reply):
+            raise ValueError("it needs a cue, the words before the rating, unless chat = true")
+        if self.reply and (self.cue or self.pairwise):
+            raise ValueError("a reply is for a reward model, which reads one text and has no cue")
+        if not isinstance(self.thinking, bool) or (self.thinking and not self.chat):
+            raise ValueError("thinking is true or false, and needs chat = true")
+        for slot in ("{summary}", *SIDES):
+            wanted = self.pairwise == (slot in SIDES)
+            if (self.prompt + self.reply).count(slot) != wanted or slot in self.system:
+                raise ValueError(
+                    "the prompt must hold {summary} exactly once, or else {answer_a} and "
+                    "{answer_b} once each"
+                )
         if any(not self.chat or set(turn) != {"user", "reply"} for turn in self.examples):
             raise ValueError("examples need chat = true, and each a user and a reply")
-        if len(self.ratings) < 2 or list(self.ratings) != sorted(map(int, set(self.ratings))):
-            raise ValueError("ratings must be two or more whole numbers, in rising order")
+
+    def _check_ratings(self) -> None:
+        numbers = all(map(_is_number, self.ratings))
+        if len(self.ratings) < 2 or not numbers or list(self.ratings) != sorted(set(self.ratings)):
+            raise ValueError("ratings must be two or more numbers, in rising order")
         texts = isinstance(self.answers, list) and all(isinstance(a, str) for a in self.answers)
         if not (texts and all(self.answers) and len(set(self.words)) == len(self.words)):
             raise ValueError("answers must be a list of different words")
@@ -57,25 +100,46 @@ class Template:
             raise ValueError("give as many ratings as answers, such as [0, 1] for two")
         for asked in _RANGE.finditer(f"{self.system}\n{self.prompt}"):
             ends = [f"{float(end):g}" for end in asked.groups()]
-            if "." in asked[1] + asked[2] and ends == [self.words[0], self.words[-1]]:
+            on_scale = ends == [self.words[0], self.words[-1]]
+            if "." in asked[1] + asked[2] and on_scale and not self.decimals:
                 raise ValueError(
-                    f"it asks for decimals ({asked[0]}), and a rating is read as a whole number; "
-                    "ask for whole numbers up to 10"
+                    f"it asks for decimals ({asked[0]}), and its ratings are whole numbers; "
+                    f"write scale = [{asked[1]}, {asked[2]}] in their place"
                 )
+
+    @property
+    def pairwise(self) -> bool:
+        return any(slot in self.prompt for slot in SIDES)
 
     @property
     def middle(self) -> float:
         return (self.ratings[0] + self.ratings[-1]) / 2
 
     @property
+    def decimals(self) -> int:
+        """The most digits that a rating has after its point."""
+        return max(len(f"{rating:g}".partition(".")[2]) for rating in self.ratings)
+
+    @property
     def words(self) -> list[str]:
         """How the judge writes each rating."""
-        return self.answers or [str(rating) for rating in self.ratings]
+        if not self.pairwise:
+            return self.answers or [f"{rating:g}" for rating in self.ratings]
+        first, second, *tie = sorted(self.answers, key=lambda a: a.strip("[] ").lower() in _TIES)
+        return [second, *tie, first]
+
+    @property
+    def spellings(self) -> list[list[str]]:
+        """Every way to write each rating: on a scale of hundredths, 0.5 is also "0.50"."""
+        if self.answers:
+            return [[word] for word in self.words]
+        places = range(self.decimals + 1)
+        return [[f"{r:.{n}f}" for n in places if round(r, n) == r] for r in self.ratings]
 
     @property
     def key(self) -> str:
         """All that it holds, for the store."""
-        return repr(self) + self.system
+        return repr(self) + self.system + self.reply + ("thinking" if self.thinking else "")
 
     def named(self, criterion: str) -> str:
         """A criterion as the template spells it, or as it was given if the template lacks it."""
@@ -93,6 +157,24 @@ class Template:
             text.replace("{definition}", definition or "") for text in (self.system, self.prompt)
         )
         return system, prompt
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _ratings_of(scale: Any, step: Any) -> list:
+    """Whole ends give whole ratings. Decimal ones give tenths or, in a range of 1, hundredths."""
+    if not (isinstance(scale, list | tuple) and len(scale) == 2 and all(map(_is_number, scale))):
+        raise ValueError("scale must be its lowest and its highest rating, such as [0, 100]")
+    low, high = scale
+    if step is None:
+        whole = isinstance(low, int) and isinstance(high, int)
+        step = 1 if whole else 0.01 if high - low <= 1 else 0.1
+    count = (high - low) / step if _is_number(step) and step > 0 else 0
+    if not 0.5 < count < MAX_RATINGS or abs(count - round(count)) > 1e-6:
+        raise ValueError(f"scale must rise in equal steps, through up to {MAX_RATINGS:,} ratings")
+    return [round(low + n * step, 4) for n in range(round(count) + 1)]
 
 
 def load_template(source: str | Path | Template, folder: Path = FOLDER) -> Template:

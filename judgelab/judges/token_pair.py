@@ -14,7 +14,7 @@ from judgelab.corpus.pairs import AnyPair, PromptPair, digest
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.prompts import Prompt
-from judgelab.judges.readout import Custom, Difference, Metric, Ratings, Readout
+from judgelab.judges.readout import Custom, Difference, Metric, Ratings, Readout, Reward
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,12 +92,18 @@ def tokenize(judge: Judge, pair: AnyPair, metric: Metric = None) -> TokenPair:
         return TokenPair(
             pair.id, pair.document_id, prompts, texts, readout, key, shard, len(pair.answers)
         )
-    texts = pair.summary, pair.corrupted
+    texts = prompts[0].judged, prompts[1].judged
     shard = digest(pair.document or pair.summary)
     return TokenPair(pair.id, pair.document_id, prompts, texts, readout, digest(ids, *texts), shard)
 
 
 def readout_of(judge: Judge, pair: AnyPair | None, metric: Metric = None) -> Readout:
+    if judge.is_reward_model:
+        if metric not in (None, "expected"):
+            raise JudgelabError(f"{judge.name} has one metric, its score. Leave out metric=.")
+        return Reward([0])
+    if callable(metric) and judge.is_spelled_out:
+        raise JudgelabError("A metric of your own needs ratings of one token. Use a smaller scale.")
     answers = _answer_ids(judge, pair) if isinstance(pair, PromptPair) else judge.rating_ids
     if callable(metric):
         return Custom(answers, metric)

@@ -106,7 +106,7 @@ class Ablation:
         if self.at == "last":
             return outputs
         positions = np.linspace(0, outputs.shape[1] - 1, len(ids)).round().astype(int).tolist()
-        if runner.judge.prompter.fork:  # the run has one more token, the "1" of a 10
+        if runner.judge.fork:  # the run has one more token, the "1" of a 10
             positions.append(positions[-1])
         return outputs[:, positions]
 

@@ -72,6 +72,8 @@ def lens(
     must be one token, and a word in running text starts with its space: " good". A number among
     them is that rating. `metric` and `min_gap` choose the pairs.
     """
+    if judge.is_reward_model:
+        raise JudgelabError(f"{judge.name} has no tokens for a lens to read. Use trace or states.")
     pairs = as_list(pairs)
     names: list = judge.ratings
     if tokens is not None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from judgelab.corpus.pairs import Pair, check_texts
+from judgelab.corpus.pairs import HARMLESS, Pair, check_texts
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast, Metric
 from judgelab.judges.token_pair import TokenPair
@@ -42,7 +42,10 @@ EMITTED = ["clean_emitted", "corrupt_emitted"]
 
 def ratings_of(judge: Judge, contrast: Contrast) -> dict[str, float]:
     """The columns of `EMITTED`, and the baseline."""
-    tops = (judge.ratings[int(side.argmax())] for side in contrast.sides)
+    tops = [
+        side.item() if judge.is_reward_model else judge.ratings[int(side.argmax())]
+        for side in contrast.sides
+    ]
     return dict(zip(EMITTED, tops, strict=True)) | contrast.baseline()
 
 
@@ -51,9 +54,18 @@ def _emit(runner: Runner, pair: TokenPair) -> pd.DataFrame:
     return pd.DataFrame([ratings_of(runner.judge, contrast)])
 
 
+def noise_of(rows: pd.DataFrame) -> float:
+    """How far 95% of the harmless edits among some rows move the rating, or 0 if there is none."""
+    moves = (rows.clean - rows.corrupt)[rows.attack == HARMLESS].abs()
+    return float(moves.quantile(0.95, interpolation="higher")) if len(moves) else 0.0
+
+
 def with_outcome(rows: pd.DataFrame, judge: Judge) -> pd.DataFrame:
     """The table of `emitted`, from a sweep's rows."""
-    rows = rows.astype(dict.fromkeys(EMITTED, int))
+    if judge.is_reward_model:
+        drops = rows.clean - rows.corrupt > noise_of(rows)
+        return rows.assign(outcome=np.where(drops, DETECTED, MISSED))
+    rows = rows.astype(dict.fromkeys(EMITTED, float if judge.template.decimals else int))
     cases = [rows.clean_emitted == judge.ratings[0], rows.corrupt_emitted < rows.clean_emitted]
     return rows.assign(outcome=np.select(cases, [AT_FLOOR, DETECTED], MISSED))
 
@@ -64,7 +76,8 @@ def emitted(
     """The table of `score`, with each side's likeliest rating, and the `outcome`.
 
     An edit is "detected" if that rating drops, and "missed" if not. Where the clean rating cannot
-    drop, it is "at the lowest score".
+    drop, it is "at the lowest score". A reward model's rating is its score, which must drop by
+    more than 95% of the harmless edits among `pairs` move it.
     """
     listed = as_list(pairs)
     check_texts(listed, "Emit ratings")

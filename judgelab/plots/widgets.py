@@ -18,6 +18,7 @@ from judgelab.study.prose import Sentences, say
 
 Drawn = tuple[Chart, str]
 """A figure, and the HTML that goes under it."""
+RATE = "Rate and trace"
 
 
 class Picker(w.VBox):
@@ -31,11 +32,20 @@ class Picker(w.VBox):
         if live:
             for control in controls.values():
                 control.observe(self.redraw, "value")
+            parts = [row, self.image, self.caption]
         else:
-            self.button = w.Button(description="Rate and trace", button_style="primary")
-            self.button.on_click(self.redraw)
-        super().__init__([row, *([] if live else [self.button]), self.image, self.caption])
+            self.button = w.Button(description=RATE, button_style="primary")
+            self.button.on_click(self._work)
+            parts = [row, self.button, self.caption, self.image]
+        super().__init__(parts)
         self.redraw()
+
+    def _work(self, _: object) -> None:
+        self.button.description, self.button.disabled = "Working…", True
+        try:
+            self.redraw()
+        finally:
+            self.button.description, self.button.disabled = RATE, False
 
     def redraw(self, _: object = None) -> None:
         try:
@@ -58,10 +68,11 @@ def paragraphs(*sentences: str) -> str:
 
 
 def slider(name: str, values: pd.Series, start: int) -> Any:
+    """A slider whose number can be typed or, for values with gaps between them, a menu."""
     options = sorted(map(int, set(values)))
-    return w.SelectionSlider(
-        options=options, value=start, description=name, continuous_update=False
-    )
+    if len(options) <= options[-1] - options[0]:
+        return w.Dropdown(options=options, value=start, description=name)
+    return w.IntSlider(start, options[0], options[-1], description=name, continuous_update=False)
 
 
 ALL = "all attacks"
@@ -111,14 +122,15 @@ def lens_picker(lens: pd.DataFrame) -> Picker | Sentences:
     def draw(layer: int) -> Drawn:
         here = means.loc[layer]
         with style():
-            chart = Chart(here.reset_index(), 7, 3.2, titled(f"The lens at layer {layer}", lens))
-            ax = chart.subplots()
-            for side, shift in (("clean", -0.2), ("corrupt", 0.2)):
-                places = [place + shift for place in range(len(here))]
-                ax.bar(places, here[side], 0.4, color=COLOURS[side], label=side)
-            ax.set_xticks(range(len(here)), here.index.map(str))
-            ax.set(xlabel="rating", ylabel="mean probability", ylim=(0, 1))
-            chart.legend(loc="outside right center")
+            chart = Chart(here.reset_index(), 9.5, 3.2, titled(f"The lens at layer {layer}", lens))
+            panels = {"mean probability": here, "share among these tokens": here / here.sum()}
+            for ax, (label, heights) in zip(chart.subplots(1, 2), panels.items(), strict=True):
+                for side, shift in (("clean", -0.2), ("corrupt", 0.2)):
+                    places = [place + shift for place in range(len(here))]
+                    ax.bar(places, heights[side], 0.4, color=COLOURS[side], label=side)
+                ax.set_xticks(range(len(here)), here.index.map(str))
+                ax.set(xlabel="rating", ylabel=label, ylim=(0, 1))
+            chart.legend(*ax.get_legend_handles_labels(), loc="outside right center")
         clean, corrupt = here.clean.sum(), here.corrupt.sum()
         return chart, paragraphs(
             f"Together these tokens have a probability of {clean:#.2g} on clean prompts, and "
@@ -172,8 +184,11 @@ def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list
         ratings = f"The clean summary rates {clean:.2f}, and yours {yours:.2f}."
         if effects.effect.isna().all():
             raise JudgelabError(f"{ratings} With no gap there is nothing to trace: change a word.")
-        close = " So small a gap makes the trace mostly noise." if abs(clean - yours) < 0.05 else ""
-        return plot.effects_by_layer(effects), paragraphs(ratings + close)
+        if yours > clean - 0.05:
+            ratings += " If yours has an error, the judge missed it."
+        if abs(clean - yours) < 0.05:
+            ratings += " So small a gap makes the trace mostly noise."
+        return plot.effects_by_layer(effects), paragraphs(ratings)
 
     wide = {"width": "95%", "height": "5em"}
     choices = list(dict.fromkeys([pair.criterion, *criteria]))

@@ -2,4 +2,6 @@
 
 import lazy_loader
 
-__getattr__, _, _ = lazy_loader.attach(__name__, ["heads", "nulls", "stages"])  # jl.heads and jl.stages
+__getattr__, _, _ = lazy_loader.attach(
+    __name__, ["heads", "nulls", "stages"]
+)  # jl.heads and jl.stages

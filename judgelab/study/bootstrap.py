@@ -191,7 +191,7 @@ def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def mean(rows: pd.DataFrame, values: pd.Series, style: str = ".2f") -> Estimate:
-    return Estimate(resample(rows.assign(value=values), "value"), style)
+    return Estimate(resample(rows.assign(value=values if len(rows) else 0), "value"), style)
 
 
 def share(rows: pd.DataFrame, hits: pd.Series) -> Estimate:

@@ -105,6 +105,7 @@ class Bias:
     wordings: Count = 2
     delta: Amount = 1.0
     follow: Count = 14
+    repair: Count = 150
     departures: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -125,6 +126,16 @@ class Known:
 
     judge: str = "gpt2"
     pairs: Count = 48
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Swap:
+    """A profile's [swap] table, for the notebook on position bias."""
+
+    judge: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    template: str | None = None
+    pairs: Count = 40
 
 
 @with_config(extra="forbid")
@@ -155,6 +166,7 @@ class Profile:
     circuits: Circuits = field(default_factory=Circuits)
     bias: Bias = field(default_factory=Bias)
     known: Known = field(default_factory=Known)
+    swap: Swap = field(default_factory=Swap)
 
     def __post_init__(self) -> None:
         if set(self.samples) - set(OPTIONAL_SWEEPS) != set(SWEEPS):
@@ -247,9 +259,14 @@ def _read(source: str | Path) -> Profile:
             find_judge(judge)["name"]: {method: located(name) for method, name in methods.items()}
             for judge, methods in profile.templates.items()
         }
+        swap = replace(
+            profile.swap, template=profile.swap.template and located(profile.swap.template)
+        )
         bases = {find_judge(judge)["name"]: base for judge, base in profile.bases.items()}
     except ValueError as error:
         raise JudgelabError(
             f"The profile {path} is malformed: {error}. Start from {bundled['laptop']}."
         ) from None
-    return replace(profile, templates=templates, bases=bases, circuits=circuits, bias=bias)
+    return replace(
+        profile, templates=templates, bases=bases, circuits=circuits, bias=bias, swap=swap
+    )

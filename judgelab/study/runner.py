@@ -35,7 +35,7 @@ from judgelab.study.verdicts import Verdict
 from judgelab.sweep.cluster import cluster_settings
 
 SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
-KNOWN = "known answers"
+KNOWN, SWAP = "known answers", "position bias"
 OPENING = "**What was found**, as computed at the end of this notebook:"
 SCRATCH = "judgelab-prefixes"
 """A run's notebooks share their articles' keys and values here. A stopped run leaves it."""
@@ -56,7 +56,7 @@ def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[
 
 
 def paper_of(notebook: Path) -> str:
-    """The letters of the claims that its metadata says it tests, "known answers", or ""."""
+    """The letters of the claims that its metadata says it tests, "known answers" or the like."""
     return json.loads(notebook.read_bytes())["metadata"].get("judgelab", {}).get("paper", "")
 
 
@@ -234,7 +234,7 @@ def run_judges(
         loadable = True
         names = run_notebooks(own, folder, given, variables, profile.jobs)
         failed += [f"{name} on {judge}" for name in names]
-    if once := [n for n in notebooks if n == SCORECARD or paper_of(n) == KNOWN]:
+    if once := [n for n in notebooks if n == SCORECARD or paper_of(n) in (KNOWN, SWAP)]:
         failed += run_notebooks(once, out, parameters, variables)
     return failed if loadable else failed + tried
 
@@ -286,8 +286,8 @@ def reproduce(
     if cluster := cluster_settings(workers, ray):
         settings = replace(settings, jobs=1)  # one notebook keeps all the workers busy
     if pairs and notebooks is None:
-        print("With PAIRS, notebooks 07 to 14 are left out. To give them pairs, name them in NB.")
-        chosen = [notebook for notebook in chosen if paper_of(notebook) not in ("JC", "UJ")]
+        print("With PAIRS, notebooks 07 to 14, 18 and 19 are left out. To run one, name it in NB.")
+        chosen = [notebook for notebook in chosen if paper_of(notebook) not in ("JC", "UJ", SWAP)]
     if (judge or pairs) and notebooks is None:  # they are about GPT-2 and its own prompts
         chosen = [notebook for notebook in chosen if paper_of(notebook) != KNOWN]
     if judge:  # another judge may not fit in memory twice

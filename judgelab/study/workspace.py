@@ -70,12 +70,12 @@ def fetch(profile: str = "laptop", judge: str | None = None, pairs: str | None =
 
 
 def _models(profile: Profile, judge: str | None) -> dict[str, Callable[[], None]]:
-    """The judges, the bases that 06_fine_tuning compares them with, and GPT-2."""
+    """The judges, the bases that 06_fine_tuning compares them with, and those of 17 and 18."""
     casts = {"BS": [judge]} if judge else profile.casts
     tuned = [find_judge(name)["name"] for name in casts["BS"]]
     bases = [profile.bases.get(name, PRESETS.get(name, {}).get("base")) for name in tuned]
     names = [*(name for judges in casts.values() for name in judges), *filter(None, bases)]
-    names += [] if judge else [profile.known.judge]
+    names += [] if judge else [profile.known.judge, profile.swap.judge]
     return {model: partial(fetch_model, model) for model in (find_judge(n)["model"] for n in names)}
 
 

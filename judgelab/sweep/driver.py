@@ -16,6 +16,7 @@ from tqdm import tqdm
 from judgelab.engine import ENGINES
 from judgelab.engine.batches import within_memory
 from judgelab.engine.interface import Engine, Reading
+from judgelab.engine.whole_answers import WholeAnswers
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast
 from judgelab.judges.token_pair import TokenPair
@@ -36,6 +37,8 @@ class Runner:
 
     @cached_property
     def engine(self) -> Engine:
+        if self.judge.is_spelled_out:
+            return WholeAnswers(self.judge, ENGINES[self.name])
         return ENGINES[self.name](self.judge)
 
     def read_last(self, ids: list[int]) -> Reading:

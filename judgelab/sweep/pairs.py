@@ -18,6 +18,7 @@ from judgelab.judges.readout import Difference, Metric, why_dropped
 from judgelab.judges.token_pair import TokenPair, reader_for, readout_of, tokenize
 from judgelab.sweep import shipped
 from judgelab.sweep.driver import Runner, Sweep, Task
+from judgelab.sweep.rationales import with_rationales
 from judgelab.sweep.store import by_key
 
 LABELS = ["pair_id", "document_id", "attack", "criterion"]
@@ -87,7 +88,7 @@ class PairSweep:
         ]
 
         runner, weights = Runner(judge, choose_engine(judge, engine)), judge.fingerprint()
-        decisive = [weights, judge.ratings, judge.rating_ids, runner.name, method.settings]
+        decisive = [weights, *judge.rating_key, runner.name, method.settings]
         if isinstance(self.readout, Difference):
             decisive.append(self.readout.metric)
         name, compute = f"{method.name}-{digest(*decisive)}", partial(_computed, method, metric)
@@ -142,6 +143,8 @@ def sweep(
     if not min_gap >= 0:
         raise JudgelabError(f"min_gap is {min_gap}. Use 0, which keeps every pair, or more.")
     pairs, tables = as_list(pairs), dict[str, pd.DataFrame]()
+    if judge.template.thinking:
+        pairs = _after_thinking(judge, pairs, progress)
     plan = PairSweep(method, judge, pairs, metric, engine, progress)
     sources = plan.sweep.run(plan.groups, tables.__setitem__, plan.shipped())
 
@@ -165,6 +168,12 @@ def sweep(
     table.attrs["metric"] = metric if isinstance(metric, str) else name
     table.attrs |= {"dropped": dict(dropped), "sources": dict(sources)}
     return table
+
+
+def _after_thinking(judge: Judge, pairs: list[AnyPair], progress: bool) -> list[AnyPair]:
+    lacking = [pair for pair in pairs if isinstance(pair, Pair) and not any(pair.rationales)]
+    done = {pair.id: pair for pair in with_rationales(judge, lacking, 0, progress=progress)[0]}
+    return [done.get(pair.id, pair) for pair in pairs]
 
 
 def by_side(rows: pd.DataFrame, side: pd.Series) -> pd.Series:

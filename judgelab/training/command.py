@@ -6,14 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from judgelab.errors import JudgelabError
+from judgelab.judges.adapters import join
 from judgelab.judges.judge import Judge
-from judgelab.judges.load import load_judge
-from judgelab.training import pocket
+from judgelab.judges.load import PRESETS, adapters_of, load_base, load_judge
+from judgelab.judges.lora import Recipe, Teacher, fit
+from judgelab.training import planted, pocket
 from judgelab.training import pocket_multi as multi
 from judgelab.training.items import Examples
-from judgelab.training.lora import Recipe, Teacher, fit
 
-ADAPTERS = ("pocket", "pocket-multi")
+ADAPTERS = ("pocket", "pocket-multi", "planted")
 Teach = Callable[[Judge], Teacher]
 
 
@@ -23,7 +24,7 @@ def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | 
         raise JudgelabError(f"Train for 1 step or more, not {steps}.")
     names = [adapter.strip().lower()] if adapter else list(ADAPTERS)
     if names[0] not in ADAPTERS:
-        raise JudgelabError(f"Unknown adapter {adapter!r}. Use {' or '.join(ADAPTERS)}.")
+        raise JudgelabError(f"Unknown adapter {adapter!r}. Use {', '.join(ADAPTERS)}.")
     # Missing data stops the run before the first step.
     articles = pocket.training_articles(data) if "pocket" in names else []
     examples = Examples.load(data) if "pocket-multi" in names else Examples({}, [])
@@ -37,6 +38,9 @@ def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | 
 
     for name in names:
         folder, first = out / name, out / name / "first-stage"
+        if name == "planted":
+            _plant(folder, steps or planted.RECIPE.steps)
+            continue
         if name == "pocket":
             stage(folder, lambda base: pocket.teacher(base.prompter, articles), pocket.RECIPE)
         else:
@@ -45,3 +49,13 @@ def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | 
                 folder, partial(multi.second_teacher, examples=examples), multi.SECOND_STAGE, first
             )
         print(f"Use it with load_judge('pocket-base', adapter={str(folder)!r}).")
+
+
+def _plant(folder: Path, steps: int) -> None:
+    """On the bundled pocket-multi, with which it is then joined."""
+    judge, own = load_judge("pocket-multi"), adapters_of(PRESETS["pocket-multi"], None)
+    print(f"Training planted in {judge.runs_on}.", flush=True)
+    recipe = replace(planted.RECIPE, steps=steps)
+    fit(judge.model, planted.teacher(judge, steps), folder, recipe)
+    join(load_base("pocket-base", "cpu"), judge.tokenizer, own, folder, folder / "joined")
+    print(f"Use it with load_judge('pocket-base', adapter={str(folder / 'joined')!r}).")

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 
 from judgelab.corpus.pairs import Article
 from judgelab.corpus.sets import load_news
+from judgelab.judges.lora import Losses, Pack, Recipe, Teacher
 from judgelab.judges.prompts import Prompter
-from judgelab.training.lora import Losses, Pack, Recipe, Teacher
 from judgelab.training.summaries import Lesson, make_lesson
 
 RECIPE = Recipe(steps=1600)

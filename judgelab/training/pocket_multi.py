@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from judgelab.corpus.public import Item
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
+from judgelab.judges.lora import Losses, Pack, Recipe, Teacher
 from judgelab.training.items import (
     Examples,
     Graded,
@@ -26,7 +27,6 @@ from judgelab.training.items import (
     sentence_answers,
     written_questions,
 )
-from judgelab.training.lora import Losses, Pack, Recipe, Teacher
 
 FIRST_STAGE = Recipe(steps=2400)
 SECOND_STAGE = Recipe(steps=520, learning_rate=4e-4, decay=0.6)

@@ -1,13 +1,14 @@
 """Train a LoRA adapter. A step packs its prompts, so that what they share runs once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 
 class Pack:
@@ -41,7 +42,7 @@ def tree_attention(
     for block in (q[0] * named["scaling"]).unflatten(0, (k.shape[1], -1)).split(128, dim=2):
         shape, end = block.shape[1:3], start + block.shape[2]
         scores = (block.flatten(1, 2) @ k[0, :, :end].mT).unflatten(1, shape)
-        weights = (scores + mask[0, 0, start:end, :end]).softmax(-1)
+        weights = (scores + mask[0, 0, start:end, :end]).softmax(-1).to(v.dtype)
         blocks.append((weights.flatten(1, 2) @ v[0, :, :end]).unflatten(1, shape))
         start = end
     return torch.cat(blocks, dim=2).flatten(0, 1).transpose(0, 1)[None], None
@@ -63,6 +64,8 @@ class Recipe:
     """The last share of the steps, over which the learning rate falls to zero."""
     seed: int = 0
     save_every: int = 25
+    autocast: bool = True
+    """Whether a CPU that has bfloat16 trains in it, which moves a small model's logits by 0.3."""
 
     def rate(self, step: int) -> float:
         rising, falling = (step + 1) / self.warmup, (1 - step / self.steps) / self.decay
@@ -76,8 +79,25 @@ def _has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+@contextmanager
+def _training() -> Iterator[None]:
+    """With its own seed, and with no denormals: weights near zero are slow to multiply."""
+    torch.set_flush_denormal(True)
+    try:
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@_training()
 def fit(
-    model: Any, teacher: Teacher, out: Path, recipe: Recipe, earlier: Path | None = None
+    model: Any,
+    teacher: Teacher,
+    out: Path,
+    recipe: Recipe,
+    earlier: Path | None = None,
+    progress: bool = True,
 ) -> None:
     """Write an adapter for `model` to `out`: a new one, or an `earlier` one trained further.
 
@@ -87,8 +107,8 @@ def fit(
     from transformers import AttentionInterface
 
     AttentionInterface.register("judgelab_tree", tree_attention)
-    model.set_attn_implementation("judgelab_tree")
-    torch.set_flush_denormal(True)  # attention weights near zero are slow to multiply
+    if model.config.model_type in ("llama", "qwen2", "qwen3", "mistral"):
+        model.set_attn_implementation("judgelab_tree")
     torch.manual_seed(recipe.seed)
     config = peft.LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules="all-linear")
     tuned: Any
@@ -96,7 +116,7 @@ def fit(
         tuned = peft.PeftModel.from_pretrained(model, earlier, is_trainable=True)
     else:
         tuned = peft.get_peft_model(model, config)
-    probe = torch.nn.Linear(model.config.hidden_size, 1, device=model.device)
+    probe = torch.nn.Linear(model.config.get_text_config().hidden_size, 1, device=model.device)
     torch.nn.init.zeros_(probe.weight)
     learned = torch.nn.ParameterList(
         [*(p for p in tuned.parameters() if p.requires_grad), *probe.parameters()]
@@ -110,20 +130,24 @@ def fit(
         learned.load_state_dict(weights)
         optimizer.load_state_dict(moments)
 
-    fast = torch.autocast(model.device.type, torch.bfloat16, enabled=_has_bfloat16(model.device))
-    for layer in model.model.modules():
-        if _has_bfloat16(model.device) and isinstance(layer, peft.tuners.lora.Linear):
+    halved = _has_bfloat16(model.device) and (recipe.autocast or model.device.type != "cpu")
+    fast = torch.autocast(model.device.type, torch.bfloat16, enabled=halved)
+    for layer in model.base_model.modules():
+        if halved and isinstance(layer, peft.tuners.lora.Linear):
             layer.base_layer.bfloat16()  # once, where autocast would on every step
             layer.cast_input_dtype_enabled = False
     average: dict[str, float] = {}
-    bar = tqdm(range(start, recipe.steps), initial=start, total=recipe.steps, mininterval=10)
+    quiet = {} if progress else {"disable": True}
+    steps = range(start, recipe.steps)
+    bar = tqdm(steps, "training", recipe.steps, False, initial=start, mininterval=10, **quiet)
     for step in bar:
         packed, losses_of = teacher(step, Random(f"{recipe.seed}/{step}"))
+        mask = torch.where(packed.mask, 0.0, torch.finfo(model.dtype).min / 2)
         with fast:
-            hidden = model.model(
+            hidden = model.base_model(
                 input_ids=packed.ids.to(model.device),
                 position_ids=packed.positions.to(model.device),
-                attention_mask=torch.where(packed.mask, 0.0, -1e9).to(model.device),
+                attention_mask=mask.to(model.device, model.dtype),
                 use_cache=False,
             ).last_hidden_state[0]
         losses = losses_of(hidden, model.lm_head, probe)

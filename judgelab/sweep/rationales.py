@@ -1,11 +1,11 @@
-"""Let a judge write its rationale, up to the cue, so that it can be read at its rating.
+"""Let a judge write its thought or its rationale, so that it can be read at its rating.
 
 Each side of a pair gets its own rationale, written greedily. Every method then holds it fixed: a
 patch can change how the judge reads its rationale, but not what it wrote.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,11 +13,12 @@ import pandas as pd
 import torch
 
 from judgelab.corpus.pairs import Pair, Pairs, digest
-from judgelab.engine import choose_engine
 from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
-from judgelab.judges.prompts import is_thinking
+from judgelab.judges.prompts import THINK, THOUGHT, is_thinking
 from judgelab.sweep.driver import Runner, Sweep, Task
+
+THOUGHT_TOKENS = 1024
 
 
 def with_rationales(
@@ -25,7 +26,8 @@ def with_rationales(
 ) -> tuple[Pairs, dict[str, bool]]:
     """The pairs with `rationales` of at most that many tokens.
 
-    Also gives, for each distinct prompt, whether the judge came to the cue by itself.
+    With 0 tokens it only thinks, for up to `THOUGHT_TOKENS`. Also gives, for each distinct
+    prompt, whether the judge came to the end by itself.
     """
     if judge.edits:
         raise JudgelabError(
@@ -33,10 +35,7 @@ def with_rationales(
         )
     pairs, keys, groups = Pairs(pairs), dict[str, list[str]](), []
     for pair in pairs:
-        openings = [
-            judge.prompter.opening(pair.document, text, pair.criterion, pair.fields).ids
-            for text in (pair.summary, pair.corrupted)
-        ]
+        openings = [judge.prompter.opening(*side).ids for side in judge.prompter.sides(pair)]
         keys[pair.id] = [digest(ids) for ids in openings]
         # A rationale takes seconds, so each is stored alone.
         groups += [[Task(digest(ids), digest(ids), ids)] for ids in openings]
@@ -67,7 +66,33 @@ def _write_each(tokens: int, runner: Runner, prompts: list[list[int]]) -> Iterat
 
 
 def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
-    cue, prompt = judge.template.cue, torch.tensor([ids], device=judge.model.device)
+    cue = judge.template.cue
+    opened = THINK if is_thinking(judge.tokenizer.decode(ids[-8:])) else ""
+
+    def end_of_thought(text: str) -> int | None:
+        """Where the thought has ended, or 0 if the judge answers without one."""
+        if THOUGHT in text:
+            return text.index(THOUGHT) + len(THOUGHT)
+        return None if opened or THINK.startswith(text.lstrip()[: len(THINK)]) else 0
+
+    def cue_in(text: str) -> int | None:
+        """Where the cue first stands outside a thought."""
+        places = (found.start() for found in re.finditer(re.escape(cue.strip()), text))
+        return next((place for place in places if not is_thinking(opened + text[:place])), None)
+
+    if not tokens:
+        text, found = _generate(judge, ids, THOUGHT_TOKENS, end_of_thought)
+        return text + ("\n\n" if found and text else ""), found
+    text, found = _generate(judge, ids, tokens, cue_in)
+    lead = cue[: len(cue) - len(cue.lstrip())]
+    return text.removesuffix(lead) + ("" if found or lead else "\n"), found
+
+
+def _generate(
+    judge: Judge, ids: list[int], tokens: int, end_in: Callable[[str], int | None]
+) -> tuple[str, bool]:
+    """The greedy reply up to the place that `end_in` finds, and whether it found one."""
+    prompt = torch.tensor([ids], device=judge.model.device)
 
     def reply(run: torch.Tensor) -> str:
         """Decoded after the prompt's end, since a tokenizer may drop a text's first space."""
@@ -77,13 +102,8 @@ def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
         )
         return whole.removeprefix(end)
 
-    def cue_in(text: str) -> int | None:
-        """Where the cue first stands outside a thought."""
-        places = (found.start() for found in re.finditer(re.escape(cue.strip()), text))
-        return next((place for place in places if not is_thinking(text[:place])), None)
-
-    def at_cue(run: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.tensor([cue_in(reply(run)) is not None], device=run.device)
+    def has_ended(run: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return torch.tensor([end_in(reply(run)) is not None], device=run.device)
 
     run = judge.model.generate(
         prompt,
@@ -92,40 +112,7 @@ def _write(judge: Judge, ids: list[int], tokens: int) -> tuple[str, bool]:
         repetition_penalty=1.0,
         max_new_tokens=tokens,
         pad_token_id=0,  # one prompt is never padded
-        stopping_criteria=[at_cue],
+        stopping_criteria=[has_ended],
     )
-    place = cue_in(reply(run))
-    text, found = reply(run)[:place], place is not None
-    lead = cue[: len(cue) - len(cue.lstrip())]
-    return text.removesuffix(lead) + ("" if found or lead else "\n"), found
-
-
-_NUMBER = re.compile(r"\s*(\d+(?:[.,]\d+)?)")
-
-
-def check_written_numbers(judge: Judge, pairs: Iterable[Pair]) -> None:
-    """Refuse a judge that writes 0.75 where we would read 0, or mostly numbers off its scale."""
-    words = judge.template.words
-    if not all(word.isdecimal() for word in words):
-        return
-    runner = Runner(judge.with_template("plain"), choose_engine(judge, None))  # a "1" stays whole
-    prompts = sorted({tuple(ids) for pair in pairs for ids in judge.encode(pair)})
-    written = [_number_after(runner, list(ids)) for ids in prompts]
-    strange = [n for n in written if n and float(n.replace(",", ".")) not in map(float, words)]
-    misread = [number for number in strange if number.startswith(tuple(words))]
-    if misread or 2 * len(strange) > len(written):
-        raise JudgelabError(
-            f"{judge.name} answers {(misread or strange)[0]}, and the template's ratings are "
-            f"{', '.join(words)}. judgelab reads whole numbers up to 10: ask for those in the "
-            "prompt, and list them as `ratings`."
-        )
-
-
-def _number_after(runner: Runner, ids: list[int]) -> str:
-    """The number that the judge writes next, greedily, or ""."""
-    new: list[int] = []
-    text = ""
-    while len(new) < 5 and re.fullmatch(r"\s*(\d+[.,]?\d*)?", text):
-        new.append(int(runner.read_last(ids + new).logits.argmax()))
-        text = runner.judge.tokenizer.decode(new)
-    return found[1] if (found := _NUMBER.match(text)) else ""
+    place = end_in(reply(run))
+    return reply(run)[:place], place is not None

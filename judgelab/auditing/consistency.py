@@ -1,0 +1,76 @@
+"""What a repair teaches: a cued or swapped prompt gets the answers of the plain one.
+
+The answers are the judge's own, from before the repair, so no label is used. The plain prompts are
+taught too, with and without their errors, which holds their ratings still.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from random import Random
+
+import torch
+from torch import Tensor
+
+from judgelab import Cue
+from judgelab.auditing.audit import Audit
+from judgelab.auditing.pairwise import PairwiseAudit
+from judgelab.corpus.pairs import Pair
+from judgelab.judges.judge import Judge
+from judgelab.judges.lora import Losses, Pack, Teacher
+from judgelab.methods.distil import Lesson, answers_of, distil
+
+CUED = 4
+"""Cued copies of a text in one step."""
+
+
+def seen(cues: Iterable[Cue]) -> list[Cue]:
+    return [replace(cue, wordings=cue.wordings[: cue.seen]) for cue in cues]
+
+
+def held_out(cues: Iterable[Cue]) -> list[Cue]:
+    return [replace(cue, wordings=cue.wordings[cue.seen :]) for cue in cues]
+
+
+def _examples(audit: Audit | PairwiseAudit, count: int) -> list[Pair]:
+    """The rows in turn, each with one of its errors or rivals if it has any."""
+    by_text, rng = defaultdict[tuple[str, str], list[Pair]](list), Random(0)
+    for pair in audit.errors:
+        by_text[pair.document, pair.summary].append(pair)
+    for pair in audit.unedited if isinstance(audit, Audit) else ():
+        by_text.setdefault((pair.document, pair.summary), [pair])
+    rows, chosen = [by_text[text] for text in sorted(by_text)], list[Pair]()
+    while len(chosen) < count:
+        chosen += [rng.choice(pairs) for pairs in rng.sample(rows, len(rows))]
+    return chosen[:count]
+
+
+def _targets(judge: Judge, pair: Pair) -> list[Tensor]:
+    """Neither order of a comparison is the plain one, so both get their mean, each its own way."""
+    first, second = answers_of(judge, judge.encode(pair))
+    if not judge.template.pairwise:
+        return [first, second]
+
+    def swapped(answers: Tensor) -> Tensor:
+        return torch.cat([answers[:-1].flip(0), answers[-1:]])
+
+    return [(first + swapped(second)) / 2, (swapped(first) + second) / 2]
+
+
+def teacher(audit: Audit | PairwiseAudit, steps: int) -> Teacher:
+    """It reads the judge's answers now, before any training."""
+    judge, examples = audit.judge, _examples(audit, steps)
+    targets = {pair: _targets(judge, pair) for pair in dict.fromkeys(examples)}
+
+    def teach(step: int, rng: Random) -> tuple[Pack, Losses]:
+        pair = examples[step]
+        lessons: list[Lesson] = list(zip(judge.encode(pair), targets[pair], strict=True))
+        for cue in rng.sample(audit.cues, min(CUED, len(audit.cues))):
+            side, name = rng.choice([(0, "summary"), (0, "summary"), (1, "corrupted")])
+            text = cue.apply(getattr(pair, name), rng.randrange(len(cue.wordings)))
+            if judge.template.pairwise:  # the cued answer may stand in either place
+                side = rng.randrange(2)
+            lessons.append((judge.encode(replace(pair, **{name: text}))[side], targets[pair][side]))
+        return distil(judge, lessons)
+
+    return teach
