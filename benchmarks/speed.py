@@ -18,6 +18,7 @@ from rivals import TAIL, Expert, Lens, Nnsight, Plain
 from timing import GPU, swept, timed
 
 import judgelab as jl
+from judgelab.judges.devices import hardware
 from judgelab.judges.interventions import Site
 from judgelab.judges.readout import expected_rating
 from judgelab.judges.template import load_template
@@ -155,7 +156,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["JUDGELAB_SHIPPED"] = "0"
     judge = llama_shaped(torch.float16) if GPU else jl.load_judge("pocket")
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    cpu = f"{hardware(on_cpu=True)}, {torch.get_num_threads()} threads"
     print(f"{judge!r} on {torch.cuda.get_device_name() if GPU else cpu}")
     swept(jl.trace, judge, sized_pairs(judge, 200, 2))  # warm up
     for tokens in options.tokens:

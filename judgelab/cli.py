@@ -24,7 +24,7 @@ def _rate(text: str) -> float:
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
-    parser.add_argument("--dtype", help="float32, float16, bfloat16 or float64")
+    parser.add_argument("--dtype", help="float32, float16, bfloat16, float64, int8 or nf4")
 
 
 def _add_file_and_judge(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("reproduce", help="run the notebooks, computing everything")
     run.add_argument("--nb", dest="notebooks", help="notebooks by number or name, such as 01,03")
     run.add_argument(
-        "--profile", default="laptop", help="laptop (default), small, paper, smoke or a file"
+        "--profile", default="laptop", help="laptop (default), another bundled one, or a file"
     )
     run.add_argument("--judge", help="a preset, a hub id or a folder")
     run.add_argument("--pairs", help="a file or folder of pairs or answers, or a public set")
@@ -129,6 +129,15 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
     tune.add_argument("--steps", type=int, help="default: the adapter's recipe")
     tune.set_defaults(call="training.command:train")
+
+    check = commands.add_parser("doctor", help="check this installation, with no network")
+    check.add_argument("--device", help="default: CUDA if there is one")
+    check.add_argument("--out", type=Path, default=Path("judgelab-doctor.txt"), help=DEFAULT)
+    check.set_defaults(call="study.doctor:doctor")
+
+    hand = commands.add_parser("pack", help="zip a run's verdicts and tables, for make publish")
+    hand.add_argument("folder", type=Path, help="such as runs/paper-quick")
+    hand.set_defaults(call="study.workspace:pack")
 
     jupyter = commands.add_parser("lab", help="open JupyterLab on the notebooks")
     jupyter.add_argument("options", nargs="*", help="for JupyterLab, after --")

@@ -1,12 +1,14 @@
 """Refresh a checkout's stored runs, shipped tables, notebooks, figures and results pages."""
 
 import argparse
+import json
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 import pandas as pd
 
@@ -43,7 +45,7 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     if profile not in PROFILES:
         raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
     settings, out, laptop = load_profile(profile), WORK / profile, profile == "laptop"
-    chosen = _findings(notebooks)
+    chosen = _findings(notebooks or settings.notebooks)
     papers = set(map(paper_of, chosen))
     if laptop and chosen != [each for each in _findings() if paper_of(each) in papers]:
         raise JudgelabError(
@@ -58,13 +60,37 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     firsts = [out / folder_name(judges[0]) for judges in settings.casts.values()]
     folders = [] if laptop else firsts if settings.in_folders else [out]
     tables = [path for folder in folders for path in folder.glob("tables/*.parquet")]
-    verdicts = read_verdicts(out, settings.in_folders)
-    store_run(Run(profile, "", verdicts), tables, bool(notebooks))
-    names = [f"results/{path.name}" for path in written]
-    names += [f"stored/{profile}/{path.name}" for path in tables]
-    record([*names, *(f"stored/{profile}/verdicts.csv#{claim}" for claim in verdicts.claim)], made)
+    record([f"results/{path.name}" for path in written], made)
+    store(profile, read_verdicts(out, settings.in_folders), tables, made, bool(notebooks))
     refresh()
     shutil.rmtree(out)
+
+
+def store(
+    profile: str, verdicts: pd.DataFrame, tables: list[Path], made: dict, partial: bool
+) -> None:
+    store_run(Run(profile, "", verdicts), tables, partial)
+    names = [path.name for path in tables] + [f"verdicts.csv#{claim}" for claim in verdicts.claim]
+    record([f"stored/{profile}/{name}" for name in names], made)
+
+
+def take_in(archive: str) -> None:
+    """Store a run that `judgelab pack` zipped elsewhere, if it is a bundled profile's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with ZipFile(archive) as zipped:
+                zipped.extractall(folder)
+            made = json.loads(Path(folder, "made.json").read_bytes())
+            command = made.pop("command")
+        except (OSError, ValueError, KeyError, BadZipFile):
+            raise JudgelabError(f"Cannot read {archive}. Name a file from judgelab pack.") from None
+        if set(command) - {"profile", "data", "dtype"} or command["profile"] not in PROFILES[1:]:
+            raise JudgelabError(
+                f"{archive} was run with {command}. The scorecard takes {', '.join(PROFILES[1:])} "
+                "with their own judges and pairs."
+            )
+        tables = sorted(Path(folder).glob("tables/*.parquet"))
+        store(command["profile"], read_verdicts(Path(folder), []), tables, made, partial=False)
 
 
 def refresh() -> None:
@@ -137,7 +163,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--nb", dest="notebooks", help="renew only these; under laptop, a whole paper's"
     )
+    parser.add_argument("--run", help="in place of computing, a file from judgelab pack")
+    options = vars(parser.parse_args())
     try:
-        publish(**vars(parser.parse_args()))
+        if archive := options.pop("run"):
+            take_in(archive)
+            refresh()
+        else:
+            publish(**options)
     except JudgelabError as error:
         sys.exit(str(error))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from dataclasses import replace
 
 import pandas as pd
@@ -37,8 +38,8 @@ def stand_ins(home):
         (repo / "refs/main").write_text("0" * 40)
 
 
-@pytest.mark.notebooks
-def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def offline_papers(tmp_path, monkeypatch):
     stand_ins(tmp_path)
     for name, value in {"HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}.items():
         monkeypatch.setenv(name, str(value))
@@ -50,6 +51,37 @@ def test_the_paper_profile_runs_on_stand_ins(tmp_path, monkeypatch, capsys):
     for part, field in (("articles", "document"), ("human_responses", "summary")):
         texts = {article.id: getattr(article, field) for article in articles}
         (tmp_path / f"cnndm/cnn_train_{part}.json").write_text(json.dumps(texts))
+
+
+@pytest.mark.notebooks
+def test_the_colab_notebook_hands_back_a_run_for_the_scorecard(
+    tmp_path, offline_papers, monkeypatch
+):
+    import papermill
+
+    pytest.importorskip("bitsandbytes")
+    papermill.execute_notebook(
+        ROOT / "colab/paper_quick.ipynb",
+        tmp_path / "out.ipynb",
+        {"data": str(tmp_path)},
+        cwd=tmp_path,
+    )
+    report = (tmp_path / "judgelab-doctor.txt").read_text()
+    assert report.count("\nok ") == 7 and "FAILED" not in report
+
+    publish = runpy.run_path(str(ROOT / "scripts/publish.py"))["take_in"]
+    (noted := tmp_path / "provenance.csv").write_text("table,commit,hardware\n")
+    monkeypatch.setattr(runs, "FOLDER", tmp_path / "stored")
+    monkeypatch.setitem(publish.__globals__, "PROVENANCE", noted)
+    monkeypatch.setitem(publish.__globals__, "DATA", tmp_path)
+    publish(tmp_path / "run/stored-run.zip")
+    grid = jl.by_paper(jl.scorecard(jl.find_runs()))["Beyond Scores"]
+    assert grid.loc["BS1", "paper-quick: themis in nf4"].startswith("inconclusive")
+    assert "stored/paper-quick/verdicts.csv#BS1" in noted.read_text()
+
+
+@pytest.mark.notebooks
+def test_the_paper_profile_runs_on_stand_ins(tmp_path, offline_papers, capsys):
     # A random model never rates, so the filter is off. The samples are cut to what CI can afford.
     paper = (DATA / "profiles/paper.toml").read_text(encoding="utf-8")
     paper = re.sub(
@@ -95,7 +127,7 @@ def test_a_judge_that_does_not_fit_is_not_run(tmp_path, monkeypatch):
     assert set(verdicts.verdict) == {"not run"} and "does not fit" in verdicts.reason.iloc[0]
 
 
-@pytest.mark.parametrize("name", ["laptop", "small", "paper"])
+@pytest.mark.parametrize("name", ["laptop", "small", "paper-quick", "paper"])
 def test_no_sample_that_bears_a_verdict_is_below_the_gate(name):
     profile = load_profile(name)
     assert profile.documents >= MIN_DOCUMENTS

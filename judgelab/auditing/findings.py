@@ -16,7 +16,7 @@ from judgelab.auditing.probes import text_of
 from judgelab.auditing.sheet import Entry, Problem
 from judgelab.corpus.pairs import HARMLESS, digest
 from judgelab.engine.families import can_replay
-from judgelab.methods.rounding import rounding_noise
+from judgelab.methods.rounding import is_coarse, rounding_noise
 from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED, noise_of
 from judgelab.study.bootstrap import (
     Estimate,
@@ -150,7 +150,7 @@ class Findings:
     @cached_property
     def rounding(self) -> dict | None:
         """In 16 bits, how far a few pairs lie from float32: NaN where replay cannot tell."""
-        if self.judge.model.dtype.itemsize > 2:
+        if not is_coarse(self.judge):
             return None
         if (
             not (can_replay(self.judge.model) and self.audit.can_trace)

@@ -40,6 +40,7 @@ from judgelab.corpus.pairs import digest
 from judgelab.errors import BelowTarget, JudgelabError
 from judgelab.files import save_json, write_csv
 from judgelab.judges.adapters import check_joinable, join
+from judgelab.judges.devices import QUANTISED
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import adapters_of, find_judge, load_base, load_judge
 from judgelab.judges.lora import Recipe, fit
@@ -135,6 +136,8 @@ def repair(
     if rubric and rubric.written:
         raise JudgelabError("A repair needs a judge that answers at once, with no rationale.")
     given = _recipe(judge or usual_judge(sheet, rubric), adapter, device, dtype)
+    if given["dtype"] in QUANTISED:
+        raise JudgelabError("A repair trains on the whole weights. Use 16 or 32 bits.")
     own, chosen = (
         adapters_of(find_judge(given["name"]), given["adapter"]),
         attacks_for(sheet, attacks),

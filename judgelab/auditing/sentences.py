@@ -8,7 +8,7 @@ from judgelab.auditing.audit import NO_ERROR, NOT_ENGLISH
 from judgelab.auditing.diagnosis import UNDETERMINED, caution
 from judgelab.auditing.findings import Findings, counted, swaying
 from judgelab.auditing.sheet import Entry
-from judgelab.judges.devices import dtype_name
+from judgelab.methods.rounding import compared
 from judgelab.study.verdicts import MIN_ACCURACY, accuracy
 
 LOW_MASS = 0.5
@@ -119,13 +119,13 @@ def _on_separation(found: Findings) -> str:
 def _on_rounding(found: Findings) -> str:
     if not (noise := found.rounding):
         return ""
-    dtype = dtype_name(found.judge.model.dtype)
+    dtype, against = compared(found.judge)
     if not noise["pairs"]:
         return f"It ran in {dtype}, whose rounding cannot be measured for this architecture."
     return (
         f"In {dtype}, rounding moved an expected rating by up to {noise['rating']:.2g} points and "
         f"a pair's gap by up to {noise['gap']:.2g}, on {counted(noise['pairs'], 'pair')} against "
-        "float32. Read nothing into smaller differences."
+        f"{against}. Read nothing into smaller differences."
     )
 
 

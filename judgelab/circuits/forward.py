@@ -61,6 +61,8 @@ def obstacle(judge: Judge) -> str:
     """Why a judge's edges cannot be followed, or "" if they can."""
     if not can_replay(judge.model):
         return f"circuits need a model of type {', '.join(FAMILIES)}, and {judge.name} is none"
+    if judge.quantised:
+        return f"circuits take each head's weights apart, and those of {judge.label} are packed"
     if any(edit.action != "add" or edit.site.head is not None for edit in judge.edits):
         return "circuits pass through no persistent interventions but those that add to the stream"
     return "circuits cannot pass through your hooks on the model" if judge.has_user_hooks() else ""

@@ -18,6 +18,8 @@ from torch import Tensor
 from judgelab.errors import JudgelabError
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
+QUANTISED = {"int8": 1.0, "nf4": 0.57}
+"""The bytes that bitsandbytes takes for a weight. The embeddings stay as they are."""
 HEADROOM = 1.1
 """The least memory that a judge needs, as a multiple of its weights."""
 LARGE = 3e9
@@ -29,9 +31,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def find_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
-        raise JudgelabError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
-    return DTYPES.get(str(dtype), dtype)
+    """None if the judge is to choose, as it does for what a quantised one computes in."""
+    if dtype is not None and dtype not in (*DTYPES, *DTYPES.values(), *QUANTISED):
+        raise JudgelabError(
+            f"Unknown dtype {dtype!r}. Use one of {', '.join([*DTYPES, *QUANTISED])}."
+        )
+    return dtype if isinstance(dtype, torch.dtype) else DTYPES.get(str(dtype))
 
 
 def find_device(device: str | torch.device | None, parameters: int = 0) -> torch.device:
@@ -112,20 +117,29 @@ def place(
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    count, ends = outline.num_parameters(), 2 * outline.get_input_embeddings().weight.numel()
     target = find_device(device, count)
     on_gpu = target.type == "cuda"
     half = torch.bfloat16 if "gemma" in config.model_type else torch.float16  # Gemma overflows it
-    chosen = find_dtype(dtype) or (half if on_gpu and count > LARGE else torch.float32)
+    chosen = find_dtype(dtype) or (
+        half if on_gpu and (count > LARGE or dtype in QUANTISED) else torch.float32
+    )
     if on_gpu:
         gc.collect()  # a judge that was let go still holds its memory
     room = free_memory(target) if on_gpu else psutil.virtual_memory().total
-    if HEADROOM * count * chosen.itemsize > room:
-        halved = f"dtype='{dtype_name(half)}', " if HEADROOM * count * 2 <= room else ""
+    size = count * chosen.itemsize
+    if dtype in QUANTISED:
+        size = count * QUANTISED[dtype] + ends * chosen.itemsize
+    if HEADROOM * size > room:
+        smaller = {dtype_name(half): 2 * count} | {
+            k: count * n + 2 * ends for k, n in QUANTISED.items()
+        }
+        fitting = [f"dtype='{name}', " for name, n in smaller.items() if HEADROOM * n <= room]
         raise JudgelabError(
-            f"{source} does not fit: its weights take {count * chosen.itemsize / 1e9:.0f} GB, and "
-            f"the {target.type} has {room / 1e9:.0f} GB{' free' if on_gpu else ''}. "
-            f"Use {halved}a larger GPU or a smaller judge."
+            f"{source} does not fit: its weights take {size / 1e9:.0f} GB, and the {target.type} "
+            f"has {room / 1e9:.0f} GB{' free' if on_gpu else ''}. "
+            f"Use {''.join(fitting[:1])}a larger GPU or a smaller judge."
         )
     return target, chosen
 

@@ -18,6 +18,7 @@ from judgelab.judges.devices import describe_device, dtype_name
 from judgelab.judges.fingerprint import settings_of, weights_hash
 from judgelab.judges.interventions import ACTIONS, LAST, PARTS, Intervention, Site, Steering
 from judgelab.judges.prompts import Fork, Prompt, Prompter
+from judgelab.judges.quantised import quantisation_of
 from judgelab.judges.template import Template, load_format, load_template
 from judgelab.judges.tiny import TINY
 
@@ -38,7 +39,7 @@ class Judge:
     """The arguments with which `load_judge` gives the same weights in another process."""
 
     def __repr__(self) -> str:
-        size = sum(parameter.numel() for parameter in self.model.parameters())
+        size = self.model.num_parameters()
         shape = f"{self.layers} layers, {size / 1e6:,.0f}M parameters"
         if self.recipe and self.recipe["name"].lower() in TINY:
             shape = f"{self.layers} layers of random weights, which judge nothing"
@@ -46,7 +47,17 @@ class Judge:
 
     @property
     def runs_on(self) -> str:
-        return f"{dtype_name(self.model.dtype)} on {describe_device(self.model.device)}"
+        kind = self.quantised or dtype_name(self.model.dtype)
+        return f"{kind} on {describe_device(self.model.device)}"
+
+    @property
+    def quantised(self) -> str:
+        return quantisation_of(self.model)
+
+    @property
+    def label(self) -> str:
+        """Its name in a verdict, which says how it is quantised."""
+        return f"{self.name} in {self.quantised}" if self.quantised else self.name
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -181,9 +192,11 @@ class Judge:
 
     def with_random_weights(self) -> Judge:
         """A null: the same architecture and prompt, with the seeded weights of a new model."""
+        config = copy.deepcopy(self.model.config)
+        vars(config).pop("quantization_config", None)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            model = type(self.model)._from_config(self.model.config, dtype=self.model.dtype)
+            model = type(self.model)._from_config(config, dtype=self.model.dtype)
         model = model.to(self.model.device).eval().requires_grad_(False)
         return Judge(f"{self.name} with random weights", model, self.tokenizer, self.template)
 
@@ -231,6 +244,8 @@ class Judge:
 
     def hooked(self) -> Any:
         """A TransformerLens model over the same weights, with a copy of the tokenizer."""
+        if self.quantised:
+            raise JudgelabError(f"TransformerLens cannot take {self.label}. Use another dtype.")
         from transformer_lens.model_bridge.sources import build_bridge_from_module
 
         # The bridge rewrites the modules it is given, so it gets a twin that shares the tensors.

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,9 @@ import torch
 
 from judgelab.errors import JudgelabError, is_full_disk
 from judgelab.judges.adapters import check_adapter, has_tokenizer, merged
-from judgelab.judges.devices import find_device, find_dtype, place
+from judgelab.judges.devices import QUANTISED, find_device, find_dtype, place
 from judgelab.judges.judge import Judge
+from judgelab.judges.quantised import check_quantisable, quantisation_of, settings_for
 from judgelab.judges.reward import is_reward_model, with_score_as_logit
 from judgelab.judges.template import Template, load_template
 from judgelab.judges.tiny import TINY, tiny_preset, tiny_tokenizer
@@ -109,17 +111,23 @@ def load_judge(
     if it has a chat format, and "plain" if not. `strength` scales what the adapter adds to the
     weights, and `adapter_layers` switches it on in those layers alone.
     """
-    spec, precision = find_judge(name), find_dtype(dtype)
+    spec, _ = find_judge(name), find_dtype(dtype)
     layers = None if adapter_layers is None else sorted(set(adapter_layers))
     if (strength != 1 or layers is not None) and not (adapter or "adapter" in spec):
         raise JudgelabError(f"{spec['name']} has no adapter to turn down. Pass adapter=.")
     wording = template or spec.get("template")
     chosen, adapters = load_template(wording) if wording else None, adapters_of(spec, adapter)
-    with _explained(spec["model"]), _without_widgets(spec["model"]):
-        model = _model(spec["model"], device, precision)
-        tokenizer = _tokenizer(spec["model"], adapters)
-    for source in adapters:
-        model = merged(model, tokenizer, source, strength, layers)
+    with _explained(source := spec["model"]), _without_widgets(source):
+        # An adapter is merged into the whole weights, which are then quantised.
+        later = dtype in QUANTISED and bool(adapters or source in TINY)
+        model = _model(source, "cpu", None) if later else _model(source, device, dtype)
+        tokenizer = _tokenizer(source, adapters)
+        for part in adapters:
+            model = merged(model, tokenizer, part, strength, layers)
+        if later:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                model.save_pretrained(folder)
+                model = _model(folder, device, dtype)
     if is_reward_model(model.config):
         model = with_score_as_logit(model)
     label = judge_name(spec, adapter)
@@ -131,7 +139,8 @@ def load_judge(
         "adapter": adapter and anywhere(adapter),
         "device": model.device.type,
     }
-    recipe |= {"dtype": model.dtype, "strength": strength, "adapter_layers": layers}
+    recipe |= {"dtype": quantisation_of(model) or model.dtype, "strength": strength}
+    recipe["adapter_layers"] = layers
     return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen, recipe=recipe)
 
 
@@ -170,7 +179,9 @@ def _config(source: str) -> Any:
 
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if any(getattr(config, key, None) for key in ("quantization_config", "quantization")):
-        raise JudgelabError(f"{source} is quantised. Name the model that it was made from.")
+        raise JudgelabError(
+            f"{source} is quantised. Name the model that it was made from, with a dtype."
+        )
     for kind in () if is_reward_model(config) else config.architectures or ():
         if re.search("Classification|Reward|QuestionAnswering", kind):
             raise JudgelabError(
@@ -190,13 +201,15 @@ def _tokenizer(source: str, adapters: list[str]) -> Any:
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def _model(source: str, device: str | torch.device | None, dtype: torch.dtype | None) -> Any:
+def _model(source: str, device: str | torch.device | None, dtype: str | torch.dtype | None) -> Any:
     if source in TINY:
-        return tiny_preset(source).to(find_device(device), dtype)
+        return tiny_preset(source).to(find_device(device), find_dtype(dtype))
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
     config = _config(source)
     loader = AutoModelForSequenceClassification if is_reward_model(config) else AutoModelForCausalLM
+    if kind := str(dtype) if dtype in QUANTISED else "":
+        check_quantisable(kind, config)
     device, dtype = place(source, config, device, dtype)
     capped = getattr(config, "attn_logit_softcapping", None)  # the default attention ignores a cap
     model, report = loader.from_pretrained(
@@ -204,6 +217,7 @@ def _model(source: str, device: str | torch.device | None, dtype: torch.dtype | 
         attn_implementation="eager" if capped else None,
         dtype=dtype,
         device_map=device,
+        **{"quantization_config": settings_for(kind, dtype)} if kind else {},
         output_loading_info=True,
         trust_remote_code=False,
     )

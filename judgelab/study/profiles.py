@@ -161,6 +161,7 @@ class Profile:
     rounds: Count = 1
     screen: StrictBool = False
     jobs: Count = 1
+    notebooks: str | None = None
     dtype: str | None = None
     device: str | None = None
     circuits: Circuits = field(default_factory=Circuits)

@@ -282,7 +282,8 @@ def reproduce(
     Finished pairs stay in the result store (runs/store, unless `JUDGELAB_CACHE` names another),
     so a stopped run resumes. `workers` starts a Ray cluster here, and `ray` joins one.
     """
-    chosen, settings = find_notebooks(notebooks), load_profile(profile, dtype, device)
+    settings = load_profile(profile, dtype, device)
+    chosen = find_notebooks(notebooks or settings.notebooks)
     if cluster := cluster_settings(workers, ray):
         settings = replace(settings, jobs=1)  # one notebook keeps all the workers busy
     if pairs and notebooks is None:

@@ -14,7 +14,7 @@ from judgelab.study.verdicts import UNSETTLED, WITH_CONTROL
 
 CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
 PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits", "UJ": "Inside the Unfair Judge"}
-PROFILES = ("laptop", "small", "paper")
+PROFILES = ("laptop", "small", "paper-quick", "paper")
 
 
 def find_runs(profile: str | Path | Profile | None = None, **parameters: object) -> list[Run]:
@@ -23,7 +23,10 @@ def find_runs(profile: str | Path | Profile | None = None, **parameters: object)
     `parameters` are the notebooks' others. Without them, those of the last study count.
     """
     nothing = pd.DataFrame(columns=COLUMNS, dtype=str)
-    runs = [stored_run(name) or Run(name, "not run", nothing) for name in PROFILES]
+    stored = {name: stored_run(name) for name in PROFILES}
+    runs = [
+        run or Run(n, "not run", nothing) for n, run in stored.items() if run or n != "paper-quick"
+    ]
     if profile is None:
         return runs
     if parameters:
@@ -103,7 +106,7 @@ def lessons(card: pd.DataFrame) -> Sentences:
             if unsettled := list(rows.claim[rows.verdict == "inconclusive"]):
                 parts.append(f"Inconclusive: {', '.join(unsettled)}.")
             paragraphs.append(" ".join(parts))
-    if (card.verdict[card.run == "paper"] == "not run").all():
+    if (card.verdict[card.run.str.startswith("paper")] == "not run").all():
         paragraphs.append(
             "The papers' own judges have not been run, so nothing here replicates one."
         )

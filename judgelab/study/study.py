@@ -13,10 +13,9 @@ import torch
 from judgelab.corpus.pairs import Pairs, digest
 from judgelab.engine.families import can_replay
 from judgelab.errors import JudgelabError
-from judgelab.judges.devices import dtype_name
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
-from judgelab.methods.rounding import rounding_noise
+from judgelab.methods.rounding import compared, is_coarse, rounding_noise
 from judgelab.study.bootstrap import Condition
 from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
@@ -76,7 +75,7 @@ class BaseStudy:
     def unload(self) -> None:
         """Free the weights to make room for another model, unless the caller passed them in."""
         if not self._borrowed:
-            self.judge.model.to("meta")
+            self.judge.model.to_empty(device="meta")
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -116,15 +115,16 @@ class BaseStudy:
 
     @cached_property
     def _rounding(self) -> list[str]:
-        """For a judge of 16 bits, a sentence on its rounding noise, measured on a few pairs."""
+        """For a judge of 16 bits or fewer, a sentence on its noise, measured on a few pairs."""
         judge = self.judge
-        if judge.model.dtype.itemsize > 2 or not can_replay(judge.model) or judge.has_user_hooks():
+        if not (is_coarse(judge) and can_replay(judge.model)) or judge.has_user_hooks():
             return []
         noise = rounding_noise(judge, self._main_pairs().sample(8, 2))
+        kind, against = compared(judge)
         return [
-            f"In {dtype_name(judge.model.dtype)}, rounding moved a pair's gap by up to "
-            f"{noise.gap.max():.2g} points and a patch by up to {noise.patch.max():.2g}, on "
-            f"{len(noise)} pairs against float32. Read nothing into smaller differences."
+            f"In {kind}, rounding moved a pair's gap by up to {noise.gap.max():.2g} points and a "
+            f"patch by up to {noise.patch.max():.2g}, on {len(noise)} pairs against {against}. "
+            "Read nothing into smaller differences."
         ]
 
     def _shown_beside(self) -> list[str]:
@@ -167,7 +167,7 @@ class BaseStudy:
             return Verdict(claim, self.null_name, conditions, obstacle, missing)
         obstacle = self._obstacle(claim, table, obstacle) if gated else obstacle
         notes = *(note for run in self.stored for note in run.says(claim)), *self._cautions
-        name = self.judge.name
+        name = self.judge.label
         return Verdict(
             claim, name, conditions, obstacle, missing, notes, control, self.folder
         ).save()

@@ -1,16 +1,22 @@
-"""Set up a place to work: `judgelab init`, `judgelab lab` and `judgelab fetch`."""
+"""Set up a place to work: `judgelab init`, `lab` and `fetch`; and `pack`, to hand a run back."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import distribution, version
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
 
 from judgelab.corpus.public import stage
 from judgelab.corpus.sets import SETS
 from judgelab.errors import JudgelabError
+from judgelab.files import replacing
+from judgelab.judges.devices import hardware
 from judgelab.judges.load import PRESETS, fetch_model, find_judge
 from judgelab.paths import ROOT
+from judgelab.study.outputs import read_record
 from judgelab.study.profiles import Profile, load_profile
 
 _COPIED = ("notebooks/*.ipynb", "docs/*.md", "data/**/README.md", "data/**/*.toml")
@@ -67,6 +73,23 @@ def fetch(profile: str = "laptop", judge: str | None = None, pairs: str | None =
     print(f"Offline, set HF_HUB_OFFLINE=1 and HF_HOME={HF_HOME}")
     if failed:
         raise JudgelabError(f"Not fetched: {', '.join(failed)}. The causes are above.")
+
+
+def pack(folder: Path) -> Path:
+    """Zip what `make publish RUN=` takes into the scorecard. It holds numbers, and no text."""
+    verdicts = sorted(folder.glob("verdicts/*.csv"))
+    if not (verdicts and (command := read_record(folder).get("command"))):
+        raise JudgelabError(f"{folder} has no verdicts. Name a folder that reproduce wrote.")
+    source = json.loads(distribution("judgelab").read_text("direct_url.json") or "{}")
+    commit = source.get("vcs_info", {}).get("commit_id", "")[:7] or version("judgelab")
+    made = {"command": command, "commit": commit, "hardware": hardware()}
+    archive = folder / "stored-run.zip"
+    with replacing(archive) as draft, ZipFile(draft, "w", ZIP_DEFLATED) as zipped:
+        zipped.writestr("made.json", json.dumps(made))
+        for path in [*verdicts, *folder.glob("tables/*.parquet")]:
+            zipped.write(path, path.relative_to(folder))
+    print(f"Wrote {archive}")
+    return archive
 
 
 def _models(profile: Profile, judge: str | None) -> dict[str, Callable[[], None]]:

@@ -1,0 +1,37 @@
+"""Weights of 8 or 4 bits, through bitsandbytes."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from judgelab.errors import JudgelabError
+
+_WHOLE = ["lm_head", "score"]
+_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text")
+
+
+def check_quantisable(kind: str, config: Any) -> None:
+    if not find_spec("bitsandbytes"):
+        raise JudgelabError(f"dtype='{kind}' needs bitsandbytes: install judgelab[quantised].")
+    if config.get_text_config().model_type not in _FAMILIES:
+        raise JudgelabError(f"dtype='{kind}' takes models of type {', '.join(_FAMILIES)}.")
+
+
+def settings_for(kind: str, computed_in: torch.dtype) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    if kind == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=_WHOLE)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=computed_in,
+        llm_int8_skip_modules=_WHOLE,
+    )
+
+
+def quantisation_of(model: Any) -> str:
+    """Its "int8" or "nf4", or "" for weights that are not quantised."""
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    return "" if settings is None else "int8" if settings.load_in_8bit else "nf4"
