@@ -66,11 +66,13 @@ def teacher(audit: Audit | PairwiseAudit, steps: int) -> Teacher:
         pair = examples[step]
         lessons: list[Lesson] = list(zip(judge.encode(pair), targets[pair], strict=True))
         for cue in rng.sample(audit.cues, min(CUED, len(audit.cues))):
-            side, name = rng.choice([(0, "summary"), (0, "summary"), (1, "corrupted")])
-            text = cue.apply(getattr(pair, name), rng.randrange(len(cue.wordings)))
+            side = rng.choice([0, 0, 1])
+            text = pair.corrupted if side else pair.summary
+            text = cue.apply(text, rng.randrange(len(cue.wordings)))
+            cued = replace(pair, corrupted=text) if side else replace(pair, summary=text)
             if judge.template.pairwise:  # the cued answer may stand in either place
                 side = rng.randrange(2)
-            lessons.append((judge.encode(replace(pair, **{name: text}))[side], targets[pair][side]))
+            lessons.append((judge.encode(cued)[side], targets[pair][side]))
         return distil(judge, lessons)
 
     return teach

@@ -86,9 +86,11 @@ class PairwiseAudit(BaseAudit):
             n = Random(own + cue.bias).randrange(len(cue.wordings))
             if (text := cue.apply(own, n)) != own:
                 cued = replace(pair, id=f"{pair.id}/{cue.name}", summary=text, corrupted=other)
-                facts = {"answer_id": pair.id, "polarity": cue.polarity, "control": cue.control(n)}
                 given = {name: getattr(cued, name) for name in Pair.__dataclass_fields__}
-                yield CuedPair(**given | facts | {"attack": cue.name})
+                given["attack"] = cue.name
+                yield CuedPair(
+                    **given, answer_id=pair.id, polarity=cue.polarity, control=cue.control(n)
+                )
 
     @cached_property
     def cue_scores(self) -> pd.DataFrame:

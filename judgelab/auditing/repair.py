@@ -186,7 +186,9 @@ def repair(
         gc.collect()
         join(load_base(given["name"], "cpu"), tokenizer, own, folder / WORK, folder)
         tell("[3/3] Scoring the repaired judge")
-        new = load_judge(**given | {"adapter": folder})
+        new = load_judge(
+            given["name"], adapter=folder, device=given["device"], dtype=given["dtype"]
+        )
         after, again = _measure(audit := tested(new))
         scores = prompts.rename(columns={"score": "before"}).assign(after=again.score)
         done = Repair(audit.judge, Comparison(before, after, folder), scores)

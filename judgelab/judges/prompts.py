@@ -256,7 +256,7 @@ class Prompter:
         values = dict.fromkeys(slots, summary) | {f"{{{name}}}": value for name, value in fields}
         values |= {"{document}": document, "{summary}": summary}
         values["{criterion}"] = self.template.named(criterion)
-        text, judged, given = "", [], []
+        text, judged, given = "", list[int](), list[tuple[int, int]]()
         for part in re.split(f"({'|'.join(map(re.escape, values))})", self._frame(criterion)):
             if part in values:
                 given.append((len(text), len(text) + len(values[part])))

@@ -1,11 +1,15 @@
 """Weights of 8 or 4 bits, through bitsandbytes."""
 
+import logging
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from judgelab.errors import JudgelabError
+
+# PEFT imports bitsandbytes wherever it is installed, which then asks for kernels that we never use.
+logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
 
 _WHOLE = ["lm_head", "score"]
 _FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text")

@@ -74,9 +74,14 @@ def _notebook(folder: Path, device: torch.device) -> str:
 
 def _speed(device: torch.device) -> str:
     """On random weights of pocket's shape."""
-    shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "head_dim": 64}
     model = tiny_model(
-        **shape, num_attention_heads=9, num_key_value_heads=3, initializer_range=0.02
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        head_dim=64,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        initializer_range=0.02,
     )
     judge: Judge = replace(load_judge("tiny"), model=model.to(device).requires_grad_(False))
     pairs = [replace(pair, document=_ARTICLE * 25) for pair in PAIRS]

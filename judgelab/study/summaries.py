@@ -155,14 +155,18 @@ class Study(BaseStudy):
         return "adapter" in PRESETS.get(self.judge.name, {})
 
     def example(self) -> Pair:
-        """A pair to look at: an Adequacy error of one word, a few words from the summary's end."""
+        """A pair to look at: an Adequacy error of one word, a few words from the summary's end.
+
+        Of eight such pairs, it is the one whose clean summary the judge rates highest.
+        """
 
         def awkwardness(pair: Pair) -> tuple[bool, int, int]:
             start = min((edit.corrupt[0] for edit in pair.edits), default=0)
             growth = abs(len(pair.corrupted.split()) - len(pair.summary.split()))
             return pair.criterion != ADEQUACY, growth, abs(len(pair.corrupted) - start - 40)
 
-        return min(self.pairs, key=awkwardness)
+        fitting = sorted(self.pairs, key=awkwardness)[:8]
+        return fitting[score(self.judge, fitting, progress=False).clean.argmax()]
 
     def sample(self, sweep: str) -> Pairs:
         """The profile's number of pairs for a sweep, such as "last".
