@@ -1,6 +1,6 @@
 """How good pocket-multi is on held-out items: python benchmarks/pocket_multi_quality.py DATA
 
-DATA holds the public sets, as docs/tasks.md lays them out.
+DATA holds the public sets, as docs/circuits.md lays them out.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 On a CPU the judge is pocket. On a GPU it is a random model of Llama-3-8B's shape in float16, and
 judgelab may take 24 GB. judgelab is timed on whole calls with an empty store. The rivals are timed
-on a sample of sites, where they must give judgelab's results. docs/performance.md has the method.
+on a sample of sites, where they must give judgelab's results. docs/scale.md has the method.
 """
 
 import argparse

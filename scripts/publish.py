@@ -114,7 +114,7 @@ def write_pages() -> None:
     learnt = "\n".join(f"- {as_markdown(line)}" for line in lessons(card).splitlines())
     parts = []
     for key, paper in PAPERS.items():
-        parts.append(f"## {paper}")
+        parts.append(f"### {paper}")
         for claim, rows in card[card.claim.str.startswith(key)].groupby("claim", sort=False):
             first, run = rows.iloc[0], rows[rows.verdict != "not run"]
             figure = f" The paper's figure: {first.paper}." if first.paper else ""

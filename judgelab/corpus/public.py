@@ -48,7 +48,7 @@ class PublicSet:
                 return [row for path in paths for row in self.read(path)][: self.limit]
             except (OSError, ValueError, LookupError, TypeError) as error:
                 raise JudgelabError(
-                    f"Cannot read {name} from {data} ({error!r}). docs/tasks.md gives its layout."
+                    f"Cannot read {name} from {data} ({error!r}). docs/circuits.md has its layout."
                 ) from None
         assert self.hub
         return from_hub(*self.hub, self.limit)

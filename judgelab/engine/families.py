@@ -1,6 +1,6 @@
 """One small adapter for each model family: where its parts are, and what is special about them.
 
-docs/engines.md shows how to add one.
+docs/development.md shows how to add one.
 """
 
 from collections.abc import Callable

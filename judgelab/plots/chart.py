@@ -59,7 +59,7 @@ class Chart(Figure):
         super().__init__(figsize=(width, height), layout="constrained")
         self.table = table
         if title:
-            self.suptitle(title, x=0.01, ha="left", weight="bold")
+            self.suptitle(title, x=0.01, ha="left", weight="bold", wrap=True)
 
     def save(self, name: str) -> Chart:
         """Write PNG, PDF and CSV to the run's figures folder, and return the chart to show it."""

@@ -61,7 +61,8 @@ def curves(
                 continue
             if drawn["mean"].min() < 0:
                 ax.axhline(0, color="0.85", lw=1)
-            for name, shade in zip(lines, sns.color_palette("turbo", len(lines)), strict=True):
+            shades = sns.color_palette("turbo" if len(lines) > 2 else "Dark2", len(lines))
+            for name, shade in zip(lines, shades, strict=True):
                 rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
                 line = {"color": colour, "marker": "o", "ms": 4, "label": name, "legend": False}
                 sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)

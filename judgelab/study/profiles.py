@@ -43,7 +43,7 @@ Names = Annotated[list[str], BeforeValidator(_listed)]
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Circuits:
-    """A profile's [circuits] table, for Judge Circuits. docs/profiles.md explains each key."""
+    """A profile's [circuits] table, for Judge Circuits. docs/running.md explains each key."""
 
     judge: str | list[str] = field(default_factory=list)
     task: str = "sentiment"
@@ -92,7 +92,7 @@ class Circuits:
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Bias:
-    """A profile's [bias] table, for Inside the Unfair Judge. docs/profiles.md explains each key."""
+    """A profile's [bias] table, for Inside the Unfair Judge. docs/running.md explains each key."""
 
     judge: str | list[str] = field(default_factory=list)
     template: str | None = None

@@ -19,7 +19,7 @@ Teach = Callable[[Judge], Teacher]
 
 
 def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | None) -> None:
-    """One adapter or both, each into its folder in `out`. `data` holds the public sets."""
+    """One adapter or all, each into its folder in `out`. `data` holds the public sets."""
     if steps is not None and steps < 1:
         raise JudgelabError(f"Train for 1 step or more, not {steps}.")
     names = [adapter.strip().lower()] if adapter else list(ADAPTERS)
