@@ -81,6 +81,7 @@ from .study.bootstrap import DRAWS as DRAWS
 from .study.bootstrap import Estimate as Estimate
 from .study.bootstrap import argmax as argmax
 from .study.bootstrap import auc as auc
+from .study.bootstrap import centred as centred
 from .study.bootstrap import pooled as pooled
 from .study.bootstrap import rank_correlation as rank_correlation
 from .study.bootstrap import recompute as recompute

@@ -136,7 +136,9 @@ def test_uj6(rules, study, tested):
     assert outcome(own) == "holds"
     assert outcome(steered(tested, points=-1)) == "differs"
     assert specificities(rules["uj6"], study, own, steered(tested, points=0.2)) == ["true", "false"]
-    assert outcome(own.assign(parsed=own.seen)) == "differs"
+    assert (
+        "of the test outputs as scores" in rules["uj6"](study, own.assign(parsed=own.seen)).reason
+    )
     assert (
         outcome(own.assign(steered=own.groupby("mode").steered.transform(lambda s: s.array[::-1])))
         == "differs"
@@ -203,6 +205,13 @@ def test_uj9(rules, study, tested, linear, text, outcome):
             rules["uj9"](study.null("own"), null, "own score")
         )
         assert verdict.specific == "false"
+
+
+def test_uj9_needs_both_outcomes_in_training(rules, study, tested):
+    train = tested.assign(split="train", change=-2.0 * tested.label)
+    assert rules["one_sided"](study, train) == ""
+    rare = train.assign(change=-2.0 * (train.document_id != train.document_id.iloc[0]))
+    assert "does not fail in only 1 of" in rules["one_sided"](study, rare)
 
 
 def test_the_gate_counts_more_answers_than_get_cues():

@@ -159,3 +159,18 @@ def test_every_stored_verdict_that_holds_has_its_null():
     card = jl.scorecard(jl.find_runs())
     held = card[(card.verdict == "holds") & (card.claim != "BS8")]
     assert len(held) and (held.null != "").all() and (held.specific != "").all()
+
+
+def test_a_null_that_differs_shows_the_figure_that_refutes_it():
+    high, low = spanning(2, 4).above(0), spanning(-4, -2).above(0)
+    null = jl.Verdict("BS1", "a null", {"a": high, "b": low})
+    rows = jl.Verdict("BS1", "j", {"a": high, "b": high}).against(null).rows
+    assert set(rows["null statistic"]) == {"b"} and set(rows["null [95%]"]) == {str(low.estimate)}
+
+
+def test_centred_draws_keep_their_value_and_their_spread():
+    shifted = spanning(2, 4).draws.copy()
+    shifted.iloc[0] = 0
+    before, after = jl.Estimate(shifted), jl.Estimate(jl.centred(shifted))
+    assert after.low < after.value == 0 < after.high
+    assert after.high - after.low == pytest.approx(before.high - before.low)

@@ -1,5 +1,6 @@
 """A circuit as a drawing, and a picker of its size."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import reduce
 from operator import and_
@@ -72,8 +73,13 @@ def circuit(
             box = {"boxstyle": "round", "fc": "white", "ec": "0.3"}
             ax.text(*at(node, span), node, ha="center", va="center", bbox=box, zorder=4)
         sent = table.assign(score=table.score.abs()).groupby(["sender", "source"]).score.sum()
+        rows = defaultdict[tuple[str, str], list[str]](list)  # a layer's heads share one label
         for node, span in sent.drop([EMBED], errors="ignore").nlargest(LABELLED).index:
-            ax.annotate(node, at(node, span), (4, -3), textcoords="offset points", size=8, zorder=5)
+            rows[node.partition(".")[0], span].append(node)
+        for (_, span), nodes in rows.items():
+            offset = (5, -3) if nodes[0][0] == "m" else (-4, 4)
+            text: dict = {"textcoords": "offset points", "size": 8, "zorder": 5}
+            ax.annotate(", ".join(sorted(nodes)), at(min(nodes), span), offset, **text)
         ax.set_xticks(np.arange(len(spans)) + 0.5, spans)
         ax.yaxis.set_major_locator(MaxNLocator(integer=True, prune="both"))
         ax.set(xlim=(0, 1.06 * len(spans)), ylim=(-3, found.layers + 2.5), ylabel="layer")

@@ -79,6 +79,16 @@ def pooled(draws: Sequence[pd.Series]) -> pd.Series:
     return pd.Series([deals[:, 0].mean(), *mixed[1:]], DRAWS)
 
 
+def centred(draws: Any) -> Any:
+    """Draws moved so that the resamples' median is the observed value. Their spread stays.
+
+    A fit or a search on a resample sees fewer distinct documents, which shifts all its results.
+    """
+    moved = draws + draws.iloc[0] - draws.iloc[1:].median()
+    moved.iloc[0] = draws.iloc[0]
+    return moved
+
+
 def nothing() -> pd.Series:
     """The draws of a statistic that the data do not define."""
     return pd.Series(np.nan, DRAWS)

@@ -115,14 +115,18 @@ class Verdict:
 
     @property
     def rows(self) -> pd.DataFrame:
-        """As in verdicts.csv: one for each condition. The null's figure is that of its first."""
+        """As in verdicts.csv: one for each condition.
+
+        The null's figure is that of its first refuted condition, or else of its first.
+        """
         facts = {"claim": self.claim, "judge": self.judge, "verdict": self.outcome}
         facts |= {"reason": self.reason, "specific": self.specific}
         if isinstance(self.null, str):
             facts["null"] = self.null
         else:
             facts |= {"null": self.null.judge, "null verdict": self.null.outcome}
-            for name, condition in list(self.null.conditions.items())[:1]:
+            refuted_first = sorted(self.null.conditions.items(), key=lambda c: not c[1].refuted)
+            for name, condition in refuted_first[:1]:
                 facts |= {"null statistic": name, "null [95%]": str(condition.estimate)}
         rows = self.table.reindex(range(max(1, len(self.conditions)))).assign(**facts)
         return rows.reindex(columns=COLUMNS).astype(object).fillna("")
