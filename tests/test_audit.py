@@ -40,8 +40,9 @@ def report(file):
         return jl.audit(file, "tiny", out=file.parent / "out", **options)
 
 
-def test_the_three_files_agree_with_the_plain_model(report):
-    assert {p.name for p in report.folder.iterdir()} == {"report.html", "audit.json", "pairs.csv"}
+def test_the_files_agree_with_the_plain_model(report):
+    written = {"report.html", "audit.json", "audit-scores.csv", "pairs.csv"}
+    assert {path.name for path in report.folder.iterdir()} == written
     record = json.loads((report.folder / "audit.json").read_text(), parse_constant=pytest.fail)
     table, judge = pd.read_csv(report.folder / "pairs.csv").set_index("pair_id"), report.audit.judge
     tops = {

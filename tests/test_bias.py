@@ -205,7 +205,7 @@ def test_a_fold_never_fits_on_the_pairs_that_it_holds_out(study, monkeypatch):
     monkeypatch.setattr(bias_experiments, "Evidence", evidence)
     monkeypatch.setattr(bias_experiments, "run_trials", run_trials)
     chosen = {("bandwagon-", "defence"): (own, -1.0)}
-    rows = bias_experiments.folds(study.judge, study.states, study.part("train"), chosen, 0)
+    rows = bias_experiments.folds(study.judge, study.states, study.part("train"), chosen, 0, {})
     rows = rows.merge(study.scores)
     assert set(rows.groupby("pair_id").held_out.agg(tuple).map(sorted).map(tuple)) == {
         (False, True)
@@ -237,7 +237,7 @@ def test_tables_ship_without_activations_and_are_checked(study, cache, tmp_path,
     monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "empty"))
     reader = jl.BiasStudy(study.profile, study.judge)
     pd.testing.assert_frame_equal(reader.scores, live)
-    assert "shipped" in reader.scores.attrs["source"] and "states" not in vars(reader)
+    assert "precomputed" in reader.scores.attrs["source"] and "states" not in vars(reader)
     reader = jl.BiasStudy(study.profile, study.judge)
     reader._witness = dict.fromkeys(study._witness, 0)
     with pytest.warns(UserWarning, match="does not match"):

@@ -112,9 +112,8 @@ def test_uj3_and_uj4(rules, study, tested, outcome):
     ("low", "high", "outcome"), [(0.9, 1, "holds"), (0, 0.5, "differs"), (0, 1, "inconclusive")]
 )
 def test_uj5(rules, study, tested, low, high, outcome):
-    agreement = pd.DataFrame(
-        {"draw": DRAWS, "within": np.linspace(low, high, len(DRAWS)), "across": 0.6}
-    )
+    within = [(low + high) / 2, *np.linspace(low, high, len(DRAWS) - 1)]
+    agreement = pd.DataFrame({"draw": DRAWS, "within": within, "across": 0.6})
     assert rules["uj5"](study, agreement, tested).outcome == outcome
     if outcome == "holds":
         no = agreement.assign(within=0)

@@ -108,7 +108,7 @@ def test_an_adapter_that_cannot_be_followed_gets_one_line(base, tokenizer, fault
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, "own head a language model would lose"),
+        ({"id2label": {"0": "bad", "1": "good"}, "num_labels": 2}, "head"),
         ({"architectures": ["LlamaForCausalLM"]}, "would drop its score.weight"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "is quantised"),
     ],

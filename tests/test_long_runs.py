@@ -157,7 +157,7 @@ def test_fetch_stages_all_of_a_profile_and_goes_on_after_a_gated_model(
     assert "No set 'xsumm'" in capsys.readouterr().err
     assert main(["fetch", "--profile", "paper", "--pairs", "XSum"]) == 1
     assert "Not fetched: google/gemma-3-12b-it, google/gemma-3-27b-it" in capsys.readouterr().err
-    assert len(dict(models)) == 8 and "meta-llama/Meta-Llama-3-8B" in dict(models)
+    assert len(dict(models)) == 9 and "meta-llama/Meta-Llama-3-8B" in dict(models)
     assert [name for name, kind in models if "bin" in kind] == ["PKU-ONELab/Themis"]
     assert len(sets) == 14 and "EdinburghNLP/xsum" in sets
 

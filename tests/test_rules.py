@@ -232,7 +232,7 @@ def test_each_claim_with_a_digit_task_is_set_against_it(rules, study):
             partial(rules["bs12"], crystal=2),
             *(lens([0.1, 0.1, 0.5, 0.2], [n] * 4, [n] * 4) for n in (1, 2)),
         ),
-        (partial(rules["bs13"], crystal=1), late.query("component == 'mlp' or layer < 2"), STAGED),
+        (partial(rules["bs13"], crystal=1), effects([1, 0, 0, 0], [0, 1, 0, 0]), STAGED),
     ]
     for rule, yes, no in cases:
         assert specificities(rule, study, yes, no) == ["true", "false"]

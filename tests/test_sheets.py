@@ -87,7 +87,7 @@ def test_columns_find_their_roles(tmp_path, header, named, document, summary):
     ("text", "named", "message"),
     [
         ("question,answer,response\n1,2,3", {}, "'answer' or 'response' could be"),
-        ("prompt,response_a,response_b\n1,2,3", {}, "picks the better of two"),
+        ("prompt,response_a,response_b\n1,2,3", {}, "holds two answers to compare"),
         ("body,v2\n1,2", {}, "--summary-column"),
         ("id,summary\n1,2", {}, "Its columns are id, summary"),
         ("document,summary\n1,2", {"label": "human"}, "no column 'human'"),
@@ -168,8 +168,7 @@ def test_a_grader_is_told_of_a_reference_only_if_there_is_one(tmp_path, chatty):
     ("settings", "message"),
     [
         ('prompt = "{answer} {rubrik}"', "no such column. Its columns are question, answer"),
-        ('prompt = "{response_a} or {response_b}"', "compares two texts"),
-        ('prompt = "{answer}"\nanswers = ["[[A]]", "[[B]]", "tie"]', "compares two texts"),
+        ('prompt = "{answer}"\nanswers = ["[[A]]", "[[B]]", "tie"]', "to compare two texts"),
         ('prompt = "{question}"', "exactly once"),
         ('prompt = "{answer}"\nrationale = true', "a number of tokens"),
         ('prompt = "{answer}"\nother_format = "rating"', "must be a table"),

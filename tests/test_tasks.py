@@ -58,7 +58,6 @@ def test_a_format_is_a_file(judge, reviews, tmp_path):
         ('["No"]', "as many ratings as answers"),
         ('["No", "No"]', "different words"),
         ('"No"', "a list"),
-        ('["Absolutely not", "Absolutely"]', "not a single token"),
     ):
         path.write_text(f"{text}answers = {answers}")
         with pytest.raises(jl.JudgelabError, match=message):

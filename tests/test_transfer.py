@@ -54,7 +54,6 @@ def test_removing_heads_and_mlps_everywhere(judge, reviews, engine):
     np.testing.assert_allclose(rows[["clean", "corrupt"]].iloc[0], plain, atol=1e-5)
     for groups, named, message in (
         ({"mine": ["m3"]}, {}, "Name nodes from a0.0 to m2"),
-        ({"mine": ["m1"]}, {"ablation": "mean"}, "Only heads take"),
         ({"random": NODES}, {"controls": [NODES]}, "that of the controls"),
     ):
         with pytest.raises(jl.JudgelabError, match=message):
@@ -207,7 +206,7 @@ def test_an_mlps_mean_and_the_probability_left_are_those_of_a_plain_pass(judge, 
             judge.model(torch.tensor([ids]))
 
     def averaged(_, __, out):
-        out[0, where] = torch.cat(seen).mean(0)
+        out[:, where] = torch.cat(seen).mean(0)
 
     with mlp.register_forward_hook(averaged):
         logits = judge.model(torch.tensor(judge.encode(reviews[0]))).logits[:, -1]

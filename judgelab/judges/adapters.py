@@ -97,6 +97,7 @@ def join(base: Any, tokenizer: Any, own: list[str], new: Path, out: Path) -> Non
             tuned.peft_config[name].target_modules = {n for n, m in layers.items() if name in m.r}
         tuned.add_weighted_adapter(names, [1.0] * len(names), "default", combination_type="cat")
     settings = tuned.peft_config["default"]
+    settings.base_model_name_or_path = base.name_or_path  # the first part may name another place
     settings.use_rslora = False  # the parts' scales are in the joined weights
     settings.task_type = settings.task_type or (
         None if is_reward_model(base.config) else "CAUSAL_LM"

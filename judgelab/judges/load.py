@@ -15,7 +15,7 @@ from judgelab.errors import JudgelabError, is_full_disk
 from judgelab.judges.adapters import check_adapter, has_tokenizer, merged
 from judgelab.judges.devices import QUANTISED, find_device, find_dtype, place
 from judgelab.judges.judge import Judge
-from judgelab.judges.quantised import check_quantisable, quantisation_of, settings_for
+from judgelab.judges.quantised import check_quantisable, keep_packing, quantisation_of, settings_for
 from judgelab.judges.reward import is_reward_model, with_score_as_logit
 from judgelab.judges.template import Template, load_template
 from judgelab.judges.tiny import TINY, tiny_preset, tiny_tokenizer
@@ -227,6 +227,7 @@ def _model(source: str, device: str | torch.device | None, dtype: str | torch.dt
         raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
     if report["unexpected_keys"]:
         raise ValueError(f"a language model would drop its {min(report['unexpected_keys'])}")
+    keep_packing(model)
     return model
 
 

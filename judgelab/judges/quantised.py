@@ -35,6 +35,13 @@ def settings_for(kind: str, computed_in: torch.dtype) -> Any:
     )
 
 
+def keep_packing(model: Any) -> None:
+    """On some CPUs, a 4-bit layer would repack its weights when it first runs, and round anew."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 def quantisation_of(model: Any) -> str:
     """Its "int8" or "nf4", or "" for weights that are not quantised."""
     settings = getattr(getattr(model, "config", None), "quantization_config", None)
