@@ -82,7 +82,7 @@ def test_reproduce_keeps_runs_apart_and_replaces_its_own(capsys):
 
     assert run("a/mine.csv") == 0 and "Device: " in capsys.readouterr().out
     first = Path("runs/smoke/mine.csv")
-    jl.Verdict("BS1", "tiny").save(folder=first)
+    jl.Verdict("BS1", "tiny", folder=first).save()
     assert run("b/mine.csv") == 0 and "BS1" not in capsys.readouterr().out
     assert Path("runs/smoke/mine.csv-2/16_scorecard.ipynb").exists()
     assert run("b/mine.csv", "--out", str(first)) == 1 and (first / "verdicts/BS1.csv").exists()
