@@ -176,7 +176,7 @@ ACTIONS = {
     "04_crystallization": [(slide, "layer")],
     "05_heads": [(slide, "layer"), (slide, "head")],
     "08_latent_evaluator": [(choose, "format"), (type_in, "edges")],
-    "12_bias_geometry": [(choose, "cue"), (choose, "layer")],
+    "12_bias_geometry": [(choose, "cue"), (slide, "layer")],
     "13_bias_steering": [(choose, "cue"), (slide, "norm")],
 }
 
