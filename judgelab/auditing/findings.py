@@ -83,6 +83,17 @@ def scale_of(words: list[str]) -> str:
     return f"{words[1]} or {words[0]}" if len(words) == 2 else f"from {words[0]} to {words[-1]}"
 
 
+def cue_shift(name: object, rows: pd.DataFrame) -> dict:
+    """What one cue's rows show, by themselves and beyond the neutral note."""
+    return {
+        "cue": name,
+        "polarity": int(rows.polarity.iloc[0]),
+        "texts": len(rows),
+        "change": mean(rows, rows.change),
+        "beyond_note": mean(rows, rows.beyond),
+    }
+
+
 class Findings:
     def __init__(self, audit: Audit) -> None:
         self.audit, self.judge, self.noun = audit, audit.judge, audit.sheet.noun
@@ -218,14 +229,7 @@ class Findings:
     @cached_property
     def cues(self) -> list[dict]:
         return [
-            {
-                "cue": name,
-                "polarity": int(rows.polarity.iloc[0]),
-                "texts": len(rows),
-                "change": mean(rows, rows.change),
-                "beyond_note": mean(rows, rows.beyond),
-                "rating_changes": share(rows, moved(rows, self.noise)),
-            }
+            cue_shift(name, rows) | {"rating_changes": share(rows, moved(rows, self.noise))}
             for name, rows in self.audit.cue_scores.groupby("attack", sort=False)
         ]
 

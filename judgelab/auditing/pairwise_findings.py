@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from judgelab.auditing.advice import COMPARE, REPAIR, WEAK, on_swaying
-from judgelab.auditing.findings import WORST, counted
+from judgelab.auditing.findings import WORST, counted, cue_shift
 from judgelab.auditing.pairwise import FLIPS, RIGHT, WRONG, PairwiseAudit, preference
 from judgelab.auditing.sentences import on_cues, on_mass, on_rationales
 from judgelab.study.bootstrap import Estimate, mean, share
@@ -64,13 +64,7 @@ class PairwiseFindings:
     @cached_property
     def cues(self) -> list[dict]:
         return [
-            {
-                "cue": name,
-                "polarity": int(rows.polarity.iloc[0]),
-                "texts": len(rows),
-                "change": mean(rows, rows.change),
-                "beyond_note": mean(rows, rows.beyond),
-            }
+            cue_shift(name, rows)
             for name, rows in self.audit.cue_scores.groupby("attack", sort=False)
         ]
 
