@@ -11,10 +11,13 @@ import numpy as np
 import pandas as pd
 
 import judgelab as jl
-from judgelab.training.summaries import is_taught
+from judgelab.training.stories import load_stories
+from judgelab.training.summaries import UNTRAINED, is_taught
 
 TUNING_ARTICLES = 33
 NEWS_ARTICLES = 40
+JUNK = ("x", "asdf qwer zxcv", "...", "banana banana banana", "12345")
+EMPTY = ("Stuff occurred.", "The text discusses a subject.", "A fine summary.")
 
 
 def report(name: str, scores: pd.DataFrame) -> None:
@@ -39,7 +42,8 @@ def rules(judge: jl.Judge, data: Path) -> None:
         tables.append(jl.score(judge, pairs).assign(taught=taught))
         report(source or "sample corpus", tables[-1].query("attack != 'harmless'"))
     scores = pd.concat(tables).assign(move=lambda t: (t.clean - t.corrupt).abs())
-    report("all three", scores.query("attack != 'harmless'"))
+    report("trained attacks", scores[~scores.attack.isin(["harmless", *UNTRAINED])])
+    report("untrained attacks", scores[scores.attack.isin(UNTRAINED)])
     for name, rows in (
         ("all", scores),
         ("untaught", scores.query("attack != 'harmless' or ~taught")),
@@ -47,6 +51,41 @@ def rules(judge: jl.Judge, data: Path) -> None:
         move = jl.resample(rows.assign(real=rows.attack != "harmless"), "move", "real")
         count, ratio = (rows.attack == "harmless").sum(), jl.Estimate(move[False] / move[True])
         print(f"{name} {count} harmless edits move it {ratio} as far as attacks do")
+
+
+def written(judge: jl.Judge, summaries: list[tuple[str, str]], criterion: str) -> pd.Series:
+    """The rating that the judge writes for each summary of a document."""
+    pairs = [
+        jl.Pair(str(n), document, document, text, text, criterion=criterion)
+        for n, (document, text) in enumerate(summaries)
+    ]
+    return jl.emitted(judge, pairs).clean_emitted
+
+
+def levels(judge: jl.Judge, data: Path) -> None:
+    """Whether the true sample summaries get 4 or 5, and junk 1 or 2."""
+    true = [(article.document, article.summary) for article in jl.load_pairs().articles()]
+    junk = [(document, text) for document, _ in true[:10] for text in JUNK]
+    for criterion in "Adequacy", "Readability":
+        high, low = written(judge, true, criterion) >= 4, written(judge, junk, criterion) <= 2
+        print(f"{criterion}: {high.sum()} of {len(high)} true summaries get 4 or 5")
+        print(f"{criterion}: {low.sum()} of {len(low)} junk ones get 1 or 2")
+    empty = [(document, text) for document, _ in true[:10] for text in EMPTY]
+    low = written(judge, empty, "Adequacy") <= 2
+    print(f"Adequacy: {low.sum()} of {len(low)} with no content get 1 or 2")
+
+
+def stories(judge: jl.Judge, data: Path) -> None:
+    """For tuning: the held-out training stories, with the first error marked in each summary."""
+    pairs = []
+    for n, story in enumerate(load_stories(held_out=True)):
+        for m, summary in enumerate(story.summaries):
+            start, end, new = summary.errors[0]
+            texts = summary.text, summary.text[:start] + new + summary.text[end:]
+            pairs.append(jl.Pair(f"{n}/{m}", str(n), story.document, *texts))
+    report("stories", scores := jl.emitted(judge, pairs))
+    high = (scores[["clean_emitted", "corrupt_emitted"]] >= 4).mean()
+    print(f"4 or 5: {high.clean_emitted:.0%} of true ones, {high.corrupt_emitted:.0%} of false")
 
 
 def bump(judge: jl.Judge, data: Path, tuning: bool) -> None:
@@ -81,6 +120,8 @@ def summeval(judge: jl.Judge, data: Path) -> None:
 
 PARTS = {
     "rules": rules,
+    "levels": levels,
+    "stories": stories,
     "bump-tune": lambda judge, data: bump(judge, data, tuning=True),
     "bump-report": lambda judge, data: bump(judge, data, tuning=False),
     "summeval": summeval,

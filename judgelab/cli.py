@@ -128,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--data", help=DATA_HELP)
     tune.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
     tune.add_argument("--steps", type=int, help="default: the adapter's recipe")
+    tune.add_argument("--seed", type=int, default=0, help="another seed for pocket; default: 0")
     tune.set_defaults(call="training.command:train")
 
     check = commands.add_parser("doctor", help="check this installation, with no network")

@@ -2,19 +2,25 @@
 
 import json
 import re
+from itertools import product
 from random import Random
 
+import peft
 import pytest
 import torch
 from transformers import AttentionInterface
 
 import judgelab as jl
+from judgelab.attacks.attack import ATTACKS
 from judgelab.corpus.sets import load_news
-from judgelab.judges.lora import Recipe, fit, tree_attention
+from judgelab.judges.lora import Recipe, _to_bfloat16, fit, tree_attention
 from judgelab.training import pocket
-from judgelab.training.summaries import make_lesson
+from judgelab.training.command import train
+from judgelab.training.stories import Summary, load_stories, read_summary
+from judgelab.training.summaries import UNTRAINED, news_lesson, story_lesson
 
 ARTICLES = jl.load_pairs().articles()[:6]
+STORIES = load_stories(held_out=False)
 
 
 def test_no_evaluation_article_is_trained_on(shared):
@@ -30,6 +36,7 @@ def test_no_evaluation_article_is_trained_on(shared):
     rated = (shared / "summeval/M8_outputs_annotations.jsonl").read_bytes().splitlines()
     unseen |= {json.loads(line)["text"] for line in rated}
     trained = {article.document for article in pocket.training_articles(shared)}
+    trained |= {story.document for story in STORIES}
     seen = set().union(*map(passages, trained))
     assert max(len(passages(text) & seen) / len(passages(text)) for text in unseen) < 0.1
     for name in ("cnndm", "xsum"):
@@ -37,7 +44,7 @@ def test_no_evaluation_article_is_trained_on(shared):
 
 
 def test_lessons_are_graded_and_harmless_edits_cost_nothing():
-    lessons = [make_lesson(ARTICLES[n % 5], ARTICLES[5], Random(n)) for n in range(40)]
+    lessons = [news_lesson(ARTICLES[n % 5], ARTICLES[5], Random(n)) for n in range(40)]
     edited = [
         (le.examples[e.parent], e) for le in lessons for e in le.examples if e.parent is not None
     ]
@@ -47,8 +54,40 @@ def test_lessons_are_graded_and_harmless_edits_cost_nothing():
         assert new.rating <= old.rating
 
 
+def test_a_summarys_marks_become_edits():
+    assert read_summary("{Ann|Bob|Cy} [left|went] home.") == Summary(
+        "Ann left home.", ((0, 3, "Bob"), (0, 3, "Cy")), ((4, 8, "went"),)
+    )
+    summaries = [summary for story in STORIES for summary in story.summaries]
+    assert all(s.errors and not set(s.text) & set("{}[]|") for s in summaries)
+    assert not set(STORIES) & set(load_stories(held_out=True))
+
+
+def test_no_lesson_holds_an_untrained_attack():
+    compared = 0
+    for n, story in enumerate(STORIES[:40]):
+        taught = {
+            example.summary for example in story_lesson(story, STORIES[-1], Random(n)).examples
+        }
+        for name, text in product(UNTRAINED, (summary.text for summary in story.summaries)):
+            changes = list(ATTACKS[name].rule(text, story.document, Random(n)))
+            assert not taught & {text[:start] + new + text[end:] for start, end, new in changes}
+            compared += len(changes)
+    assert compared > 100
+
+
+def test_another_seed_trains_pocket_alone(tmp_path):
+    with pytest.raises(jl.JudgelabError, match="Only pocket"):
+        train("pocket-multi", None, tmp_path, 1, seed=1)
+
+
+def test_each_seed_has_its_own_lessons(judge):
+    packs = [pocket.teacher(judge, ARTICLES, STORIES, seed)(0, Random(0))[0] for seed in (0, 0, 1)]
+    assert packs[0].ids.tolist() == packs[1].ids.tolist() != packs[2].ids.tolist()
+
+
 def test_a_packed_lesson_equals_its_prompts_run_alone(judge):
-    lesson = make_lesson(ARTICLES[0], ARTICLES[1], Random(0))
+    lesson = news_lesson(ARTICLES[0], ARTICLES[1], Random(0))
     prompts = [
         judge.prompter.build(lesson.document, e.summary, e.criterion) for e in lesson.examples
     ]
@@ -65,16 +104,16 @@ def test_a_stopped_run_goes_on_to_the_same_adapter(tmp_path, monkeypatch):
     def run(folder):
         base = jl.load_judge("tiny", device="cpu")
         recipe = Recipe(steps=3, save_every=2)
-        fit(base.model, pocket.teacher(base.prompter, ARTICLES), tmp_path / folder, recipe)
+        fit(base.model, pocket.teacher(base, ARTICLES, STORIES), tmp_path / folder, recipe)
         return jl.load_judge("tiny", adapter=tmp_path / folder, device="cpu").fingerprint()
 
     whole = run("whole")
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        lessons = iter([make_lesson] * 2)
-        patch.setattr(pocket, "make_lesson", lambda *arguments: next(lessons)(*arguments))
+        lessons = iter([story_lesson])
+        patch.setattr(pocket, "story_lesson", lambda *arguments: next(lessons)(*arguments))
         run("parts")
-    lessons = iter([make_lesson])
-    monkeypatch.setattr(pocket, "make_lesson", lambda *arguments: next(lessons)(*arguments))
+    lessons = iter([story_lesson])
+    monkeypatch.setattr(pocket, "story_lesson", lambda *arguments: next(lessons)(*arguments))
     assert run("parts") == whole != jl.load_judge("tiny", device="cpu").fingerprint()
 
 
@@ -83,5 +122,19 @@ def test_bfloat16_is_used_only_where_the_processor_has_it(tmp_path, monkeypatch,
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     base, kinds = jl.load_judge("tiny", device="cpu"), set()
     base.model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: kinds.add(out.dtype))
-    fit(base.model, pocket.teacher(base.prompter, ARTICLES), tmp_path, Recipe(steps=1))
+    fit(base.model, pocket.teacher(base, ARTICLES, STORIES), tmp_path, Recipe(steps=1))
     assert kinds == {torch.bfloat16 if native else torch.float32}
+
+
+def test_the_quick_lora_layer_is_pefts():
+    config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 6)), config)
+    rows, found = torch.randn(1, 3, 8), []
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = model(rows).float()
+        learned = [weight for weight in model.parameters() if weight.requires_grad]
+        found.append([out, *torch.autograd.grad(out.square().sum(), learned)])
+        _to_bfloat16(model)
+    for theirs, ours in zip(*found, strict=True):
+        assert (theirs - ours).norm() < 0.03 * theirs.norm()

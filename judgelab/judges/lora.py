@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -30,6 +31,16 @@ class Pack:
         self.ids = torch.tensor([[token for _, token in nodes]])
         self.positions, self.mask = mask.sum(1)[None] - 1, mask[None, None]
 
+    def run(self, model: Any) -> torch.Tensor:
+        """The final hidden state of each token."""
+        mask = torch.where(self.mask, 0.0, torch.finfo(model.dtype).min / 2)
+        return model.base_model(
+            input_ids=self.ids.to(model.device),
+            position_ids=self.positions.to(model.device),
+            attention_mask=mask.to(model.device, model.dtype),
+            use_cache=False,
+        ).last_hidden_state[0]
+
 
 def tree_attention(
     module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, **named: Any
@@ -38,18 +49,19 @@ def tree_attention(
 
     On a CPU this trains faster than PyTorch's fused kernel does under a mask.
     """
+    q, k, mask = (part[0].to(v.dtype) for part in (q * named["scaling"], k, mask))
     blocks, start = [], 0
-    for block in (q[0] * named["scaling"]).unflatten(0, (k.shape[1], -1)).split(128, dim=2):
+    for block in q.unflatten(0, (len(k), -1)).split(128, dim=2):
         shape, end = block.shape[1:3], start + block.shape[2]
-        scores = (block.flatten(1, 2) @ k[0, :, :end].mT).unflatten(1, shape)
-        weights = (scores + mask[0, 0, start:end, :end]).softmax(-1).to(v.dtype)
-        blocks.append((weights.flatten(1, 2) @ v[0, :, :end]).unflatten(1, shape))
+        visible = mask[0, start:end, :end].repeat(shape[0], 1)
+        weights = torch.baddbmm(visible, block.flatten(1, 2), k[:, :end].mT).softmax(-1)
+        blocks.append((weights @ v[0, :, :end]).unflatten(1, shape))
         start = end
     return torch.cat(blocks, dim=2).flatten(0, 1).transpose(0, 1)[None], None
 
 
-Losses = Callable[[torch.Tensor, Any, Any], dict[str, torch.Tensor]]
-"""The parts of the loss, from a pack's final hidden states, the unembedding and a linear probe."""
+Losses = Callable[[torch.Tensor, Any], dict[str, torch.Tensor]]
+"""The parts of the loss, from a pack's final hidden states and the unembedding."""
 Teacher = Callable[[int, Random], tuple[Pack, Losses]]
 """What to learn in a step."""
 
@@ -77,6 +89,25 @@ def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _lora_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """PEFT's, with the adapter's share added in place."""
+    rows, up = x.flatten(0, -2).bfloat16(), layer.lora_B["default"].weight.bfloat16()
+    out, down = layer.base_layer(rows), layer.lora_A["default"](rows)
+    return out.addmm_(down, up.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])
+
+
+def _to_bfloat16(model: Any) -> None:
+    """Cast once what autocast would cast again and again. That saves a fifth of a step."""
+    import peft
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            layer.base_layer.bfloat16()
+            layer.forward = partial(_lora_forward, layer)  # type: ignore[method-assign]
+        elif name.endswith("layernorm"):
+            layer.register_forward_hook(lambda _, __, out: out.bfloat16())
 
 
 @contextmanager
@@ -116,11 +147,7 @@ def fit(
         tuned = peft.PeftModel.from_pretrained(model, earlier, is_trainable=True)
     else:
         tuned = peft.get_peft_model(model, config)
-    probe = torch.nn.Linear(model.config.get_text_config().hidden_size, 1, device=model.device)
-    torch.nn.init.zeros_(probe.weight)
-    learned = torch.nn.ParameterList(
-        [*(p for p in tuned.parameters() if p.requires_grad), *probe.parameters()]
-    )
+    learned = torch.nn.ParameterList(p for p in tuned.parameters() if p.requires_grad)
     optimizer = torch.optim.AdamW(learned, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
     out.mkdir(parents=True, exist_ok=True)
@@ -132,25 +159,17 @@ def fit(
 
     halved = _has_bfloat16(model.device) and (recipe.autocast or model.device.type != "cpu")
     fast = torch.autocast(model.device.type, torch.bfloat16, enabled=halved)
-    for layer in model.base_model.modules():
-        if halved and isinstance(layer, peft.tuners.lora.Linear):
-            layer.base_layer.bfloat16()  # once, where autocast would on every step
-            layer.cast_input_dtype_enabled = False
+    if halved:
+        _to_bfloat16(model.base_model)
     average: dict[str, float] = {}
     quiet = {} if progress else {"disable": True}
     steps = range(start, recipe.steps)
     bar = tqdm(steps, "training", recipe.steps, False, initial=start, mininterval=10, **quiet)
     for step in bar:
         packed, losses_of = teacher(step, Random(f"{recipe.seed}/{step}"))
-        mask = torch.where(packed.mask, 0.0, torch.finfo(model.dtype).min / 2)
         with fast:
-            hidden = model.base_model(
-                input_ids=packed.ids.to(model.device),
-                position_ids=packed.positions.to(model.device),
-                attention_mask=mask.to(model.device, model.dtype),
-                use_cache=False,
-            ).last_hidden_state[0]
-        losses = losses_of(hidden, model.lm_head, probe)
+            hidden = packed.run(model)
+        losses = losses_of(hidden, model.lm_head)
         torch.stack(list(losses.values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(learned, 1.0)
         optimizer.param_groups[0]["lr"] = recipe.rate(step)

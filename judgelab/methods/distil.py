@@ -37,7 +37,7 @@ def distil(judge: Judge, lessons: Sequence[Lesson]) -> tuple[Pack, Losses]:
     prefixes = spelling.prefixes if spelling else [()]
     packed = Pack([*ids, *prefix] for ids, _ in lessons for prefix in prefixes)
 
-    def losses(hidden: Tensor, head: Any, probe: Any) -> dict[str, Tensor]:
+    def losses(hidden: Tensor, head: Any) -> dict[str, Tensor]:
         ends = hidden[[path[-1] for path in packed.paths]].to(head.weight.dtype)
         logits = soft_capped(judge.model, head(ends).float()).unflatten(0, (len(lessons), -1))
         wanted = torch.stack([target for _, target in lessons]).to(logits)

@@ -13,18 +13,26 @@ from judgelab.judges.lora import Recipe, Teacher, fit
 from judgelab.training import planted, pocket
 from judgelab.training import pocket_multi as multi
 from judgelab.training.items import Examples
+from judgelab.training.stories import load_stories
 
 ADAPTERS = ("pocket", "pocket-multi", "planted")
 Teach = Callable[[Judge], Teacher]
 
 
-def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | None) -> None:
-    """One adapter or all, each into its folder in `out`. `data` holds the public sets."""
+def train(
+    adapter: str | None, data: str | Path | None, out: Path, steps: int | None, seed: int = 0
+) -> None:
+    """One adapter or all, each into its folder in `out`. `data` holds the public sets.
+
+    The bundled adapters are of `seed` 0. Another is for pocket alone, into `out/pocket-seed-N`.
+    """
     if steps is not None and steps < 1:
         raise JudgelabError(f"Train for 1 step or more, not {steps}.")
-    names = [adapter.strip().lower()] if adapter else list(ADAPTERS)
+    names = [adapter.strip().lower()] if adapter else ["pocket"] if seed else list(ADAPTERS)
     if names[0] not in ADAPTERS:
         raise JudgelabError(f"Unknown adapter {adapter!r}. Use {', '.join(ADAPTERS)}.")
+    if seed and names != ["pocket"]:
+        raise JudgelabError(f"Only pocket is trained with other seeds, not {names[0]}.")
     # Missing data stops the run before the first step.
     articles = pocket.training_articles(data) if "pocket" in names else []
     examples = Examples.load(data) if "pocket-multi" in names else Examples({}, [])
@@ -37,12 +45,15 @@ def train(adapter: str | None, data: str | Path | None, out: Path, steps: int | 
         )
 
     for name in names:
-        folder, first = out / name, out / name / "first-stage"
+        folder = out / (f"{name}-seed-{seed}" if seed else name)
+        first = folder / "first-stage"
         if name == "planted":
             _plant(folder, steps or planted.RECIPE.steps)
             continue
         if name == "pocket":
-            stage(folder, lambda base: pocket.teacher(base.prompter, articles), pocket.RECIPE)
+            stories, recipe = load_stories(held_out=False), replace(pocket.RECIPE, seed=seed)
+            teach = partial(pocket.teacher, articles=articles, stories=stories, seed=seed)
+            stage(folder, teach, recipe)
         else:
             stage(first, partial(multi.first_teacher, examples=examples), multi.FIRST_STAGE)
             stage(

@@ -8,7 +8,7 @@ from random import Random
 from judgelab.attacks import english as en
 from judgelab.attacks.english import Word
 from judgelab.attacks.review import AGREEMENT, supported
-from judgelab.attacks.rules import Change, replace_word
+from judgelab.attacks.rules import Change, is_past, replace_word
 
 _NAME = re.compile(r"\b[A-Z][\w-]+(?: [A-Z][\w-]+)*")
 _NUMBER = re.compile(rf"\b(?:\d+(?:[,.]\d+)*|{'|'.join(en.NUMBERS)})\b")
@@ -143,6 +143,9 @@ def negation(summary: str, document: str, rng: Random) -> Iterator[Change]:
             yield word.end, word.end, " not"
         elif word.text in _MODALITY:
             yield word.start, word.end, _MODALITY[word.text]
+        elif is_past(word) and word.before and word.before not in en.BE | en.HAVE | {"not"}:
+            denial = f"did not {en.verb_forms(word.text)['VB']}", f"never {word.text}"
+            yield word.start, word.end, denial[rng.random() < 0.25]
 
 
 def dangling_pronoun(summary: str, document: str, rng: Random) -> Iterator[Change]:

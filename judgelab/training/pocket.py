@@ -1,27 +1,32 @@
 """The pocket adapter: LoRA on SmolLM2-135M, one article and its graded summaries a step.
 
-The loss has four parts. Cross-entropy teaches the rating. A pairwise term makes a summary rate
-above the one that is an error away from it, and level with a harmless edit. A linear probe,
-thrown away afterwards, asks which tokens are wrong, which teaches faster than one label a
-summary. A little next-token loss on good summaries keeps the model able to copy from its prompt.
+The loss has three parts. Cross-entropy teaches the rating. A pairwise term makes a summary rate
+above the one that is an error away from it, and level with a harmless edit. A little next-token
+loss on good summaries keeps the model able to copy from its prompt. Nothing tells it which tokens
+are wrong, so where it finds an error is its own doing.
 """
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 
 from judgelab.corpus.pairs import Article
 from judgelab.corpus.sets import load_news
+from judgelab.judges.judge import Judge
 from judgelab.judges.lora import Losses, Pack, Recipe, Teacher
 from judgelab.judges.prompts import Prompter
-from judgelab.training.summaries import Lesson, make_lesson
+from judgelab.training.stories import Story
+from judgelab.training.summaries import Lesson, news_lesson, story_lesson
 
-RECIPE = Recipe(steps=1600)
+T = TypeVar("T")
+RECIPE = Recipe(steps=1300)
+GOOD = 3.0
+"""The weight of a summary that rates 5, since there is one for about every two that do not."""
 
 
 class LessonPack(Pack):
@@ -30,34 +35,22 @@ class LessonPack(Pack):
         super().__init__(prompt.ids for prompt in prompts)
         self.ends = [path[-1] for path in self.paths]
         """Where each example's rating is read."""
-        self.wrong: dict[int, bool] = {}
-        """For summary tokens: whether the token is part of an error."""
         self.next_token: dict[int, int] = {}
         """Inside good summaries: the token that follows."""
         for example, prompt, path in zip(lesson.examples, prompts, self.paths, strict=True):
-            errors = {i for span in example.errors for i in prompt.tokens_in(*span)}
-            for i in prompt.tokens_in(0, len(example.summary)):
-                # The tokens just after an error may be the first to reveal it: they get no label.
-                labelled = i in errors or (example.rating == 5 or bool(errors))
-                if labelled and (i in errors or not errors & {i - 1, i - 2, i - 3}):
-                    self.wrong.setdefault(path[i], i in errors)
-                if example.rating == 5 and example.parent is None:
+            if example.rating == 5 and example.parent is None:
+                for i in prompt.tokens_in(0, len(example.summary)):
                     self.next_token[path[i - 1]] = prompt.ids[i]
 
 
 def lesson_losses(
-    lesson: Lesson,
-    packed: LessonPack,
-    ratings: list[int],
-    hidden: torch.Tensor,
-    head: Any,
-    probe: Any,
+    lesson: Lesson, packed: LessonPack, ratings: list[int], hidden: torch.Tensor, head: Any
 ) -> dict[str, torch.Tensor]:
     """The weighted parts of the loss, from the final hidden state of each packed token."""
     device = hidden.device
     labels = torch.tensor([example.rating for example in lesson.examples], device=device)
     logits = head(hidden[packed.ends]).float()
-    weights = torch.where(labels == 5, 2.0, 1.0)  # good summaries are the fewer
+    weights = torch.where(labels == 5, GOOD, 1.0)
     targets = torch.tensor(ratings, device=device)[labels - 1]
     rating = F.cross_entropy(logits, targets, reduction="none")
     losses = {"rating": (rating * weights).sum() / weights.sum()}
@@ -73,11 +66,6 @@ def lesson_losses(
     ]
     if terms:
         losses["pairwise"] = 1.5 * torch.stack(terms).mean()
-    if packed.wrong:
-        wrong = torch.tensor(list(packed.wrong.values()), dtype=torch.float, device=device)
-        guess = probe(hidden[list(packed.wrong)].float())[:, 0]
-        rare = torch.tensor(4.0, device=device)
-        losses["probe"] = F.binary_cross_entropy_with_logits(guess, wrong, pos_weight=rare)
     if packed.next_token:
         following = torch.tensor(list(packed.next_token.values()), device=device)
         text = head(hidden[list(packed.next_token)]).float()
@@ -85,11 +73,24 @@ def lesson_losses(
     return losses
 
 
-def teacher(prompter: Prompter, articles: Sequence[Article]) -> Teacher:
+def _in_turn(items: Sequence[T], turn: int, seed: int, rng: Random) -> tuple[T, T]:
+    """The item whose turn it is, in an order shuffled for each pass, and any other."""
+    epoch, place = divmod(turn, len(items))
+    item = Random(f"{seed}/epoch{epoch}").sample(items, len(items))[place]
+    return item, rng.choice([other for other in items if other != item])
+
+
+def teacher(
+    judge: Judge, articles: Sequence[Article], stories: Sequence[Story], seed: int = 0
+) -> Teacher:
+    """Public news and model-written stories, by turns."""
+    prompter = judge.prompter
+
     def teach(step: int, rng: Random) -> tuple[Pack, Losses]:
-        epoch, place = divmod(step, len(articles))
-        article = Random(f"{RECIPE.seed}/epoch{epoch}").sample(articles, len(articles))[place]
-        lesson = make_lesson(article, rng.choice([a for a in articles if a != article]), rng)
+        if step % 2:
+            lesson = news_lesson(*_in_turn(articles, step // 2, seed, rng), rng)
+        else:
+            lesson = story_lesson(*_in_turn(stories, step // 2, seed, rng), rng)
         packed = LessonPack(lesson, prompter)
         return packed, partial(lesson_losses, lesson, packed, prompter.rating_ids)
 

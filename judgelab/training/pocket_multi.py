@@ -79,7 +79,7 @@ def pack_targets(targets: list[Target], rng: Random) -> tuple[Pack, Losses]:
         text |= dict(zip(path[1:], zip(path, ids[1:], strict=False), strict=False))
     following = rng.sample(list(text.values()), min(16, len(text)))
 
-    def losses(hidden: torch.Tensor, head: Any, probe: Any) -> dict[str, torch.Tensor]:
+    def losses(hidden: torch.Tensor, head: Any) -> dict[str, torch.Tensor]:
         rows = [*answers, *((node, token, 0.0) for node, token in following)]
         nodes, tokens, weights = (
             torch.tensor(c).to(hidden.device) for c in zip(*rows, strict=True)

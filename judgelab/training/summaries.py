@@ -1,7 +1,8 @@
 """Training data for a judge: one article with many graded summaries of it.
 
 A good summary rates 5. A slip of language costs one point, a false statement or a broken
-sentence two, and below 3 each further error one. Harmless edits cost nothing.
+sentence two, and below 3 each further error one. Harmless edits cost nothing. A text that is no
+summary of the article rates 1.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +13,19 @@ from judgelab.attacks import review, rules
 from judgelab.attacks.attack import Attack, Rule
 from judgelab.corpus.edits import find_edits
 from judgelab.corpus.pairs import ADEQUACY, READABILITY, Article, digest
-from judgelab.training import edits
+from judgelab.training import edits, junk
+from judgelab.training.stories import Story, Summary
+
+UNTRAINED = ("read_preposition", "adeq_polarity_swap")
+"""The attacks that no lesson holds, one of each criterion."""
+FAMILY = 5
+"""Edited copies of one good summary."""
+
+
+def is_untrained(old: str, new: str) -> bool:
+    """Whether an edit is, by chance, one that an untrained attack makes."""
+    old, new = old.lower(), new.lower()
+    return {old, new} <= en.PREPOSITIONS or new in en.swaps("antonyms").get(old, [])
 
 
 def is_taught(word: str, synonym: str) -> bool:
@@ -31,7 +44,6 @@ _MENU: dict[str, dict[Rule, tuple[int, float]]] = {
         rules.entity: (2, 2),
         rules.numerical: (2, 3),
         rules.coreference: (2, 8),
-        rules.polarity: (2, 5),
         edits.name_from_article: (2, 3),
         edits.name_from_elsewhere: (2, 1),
         edits.roles_swapped: (2, 0.5),
@@ -40,14 +52,13 @@ _MENU: dict[str, dict[Rule, tuple[int, float]]] = {
         edits.verb_from_article: (2, 2),
         edits.verb_from_elsewhere: (2, 1.5),
         review.same_kind: (2, 2),
-        edits.negation: (2, 0.7),
+        edits.negation: (2, 2),
         edits.dangling_pronoun: (1, 0.4),
         edits.circumstance: (2, 1.2),
         _taught_synonym: (0, 4),
         edits.rewording: (0, 1),
     },
     READABILITY: {
-        rules.preposition: (1, 2),
         rules.tense: (1, 5),
         rules.spelling: (1, 1.5),
         rules.reordering: (2, 1.5),
@@ -77,13 +88,13 @@ class Lesson:
     document: str
     examples: list[Example] = field(default_factory=list)
 
-    def add_family(self, criterion: str, summary: str, size: int, rng: Random) -> None:
-        """Add a good summary and up to `size` edited ones, some of them edited again."""
+    def add_family(self, criterion: str, summary: Summary, rng: Random) -> None:
+        """Add a good summary and some edited ones, a few of them edited again."""
         root = len(self.examples)
-        self.examples.append(Example(criterion, summary, 5))
-        menu = _MENU[criterion]
-        for rule in rng.choices(list(menu), [often for _, often in menu.values()], k=6 * size):
-            again = rng.random() < 0.2
+        self.examples.append(Example(criterion, summary.text, 5))
+        menu = _MENU[criterion] | _written_edits(summary, criterion)
+        for rule in rng.choices(list(menu), [often for _, often in menu.values()], k=6 * FAMILY):
+            again = rng.random() < 0.15
             parent = rng.randrange(root, len(self.examples)) if again else root
             old = self.examples[parent]
             new = Attack("", criterion, rule).apply(old.summary, self.document, rng)
@@ -92,11 +103,46 @@ class Lesson:
             edit, cost = find_edits(old.summary, new), menu[rule][0]
             if any(edit[0].clean[0] <= end for _, end in old.errors):
                 continue  # a later edit must not undo or shift an earlier error
+            if any(
+                is_untrained(old.summary[slice(*e.clean)], new[slice(*e.corrupt)]) for e in edit
+            ):
+                continue
             errors = old.errors + tuple(e.corrupt for e in edit if cost)
             rating = old.rating - (cost if old.rating > 3 else min(cost, 1))
             self.examples.append(Example(criterion, new, rating, parent, errors))
-            if len(self.examples) - root > size:
+            if len(self.examples) - root > FAMILY:
                 return
+
+    def add_junk(self, unrelated: str, rng: Random) -> None:
+        """One text that rates 1. `unrelated` is a summary of another article."""
+        criteria = [example.criterion for example in self.examples] or [ADEQUACY]
+        kinds = [
+            (rng.choice(criteria), junk.gibberish(self.document, rng)),
+            (ADEQUACY, junk.empty_of_content(rng)),
+            (ADEQUACY, unrelated),
+        ]
+        self.examples.append(Example(*rng.choices(kinds, [3, 2, 1])[0], 1))
+
+
+def _written_edits(summary: Summary, criterion: str) -> dict[Rule, tuple[int, float]]:
+    """The edits that the summary's writer marked, as entries of a menu."""
+
+    def rule(changes: tuple[rules.Change, ...]) -> Rule:
+        return lambda text, document, rng: changes if text == summary.text else ()
+
+    if criterion == READABILITY or not summary.errors:
+        return {}
+    return {rule(summary.errors): (2, 18), rule(summary.rewordings): (0, 5)}
+
+
+def story_lesson(story: Story, stranger: Story, rng: Random) -> Lesson:
+    """Graded summaries of a model-written story. `stranger` lends an unrelated one."""
+    lesson = Lesson(story.document)
+    readability = rng.randrange(len(story.summaries) + 1)  # which one, if any, is judged on it
+    for n, summary in enumerate(story.summaries):
+        lesson.add_family(READABILITY if n == readability else ADEQUACY, summary, rng)
+    lesson.add_junk(stranger.summaries[0].text, rng)
+    return lesson
 
 
 def _support(claim: str, text: str) -> float:
@@ -115,7 +161,7 @@ def _excerpt(source: list[str], claims: list[str], rng: Random) -> str:
     return " ".join(sentence for sentence in source if sentence in keep)
 
 
-def make_lesson(article: Article, stranger: Article, rng: Random) -> Lesson:
+def news_lesson(article: Article, stranger: Article, rng: Random) -> Lesson:
     """Graded summaries of `article`, whole or in excerpt. `stranger` lends an unrelated one."""
     source, reference = en.sentences(article.document), en.sentences(article.summary)
     whole = len(article.document.split()) < rng.choice([200, 200, 200, 450, 750])
@@ -145,7 +191,7 @@ def make_lesson(article: Article, stranger: Article, rng: Random) -> Lesson:
     for criterion, summary in summaries:
         if detached:
             summary = " ".join(f"{s[:-1]} ." if s[-1] == "." else s for s in en.sentences(summary))
-        lesson.add_family(criterion, summary, 5, rng)
-    if rng.random() < 0.1 or not lesson.examples:
-        lesson.examples.append(Example(ADEQUACY, en.sentences(stranger.summary)[0], 1))
+        lesson.add_family(criterion, Summary(summary), rng)
+    if rng.random() < 0.5 or not lesson.examples:
+        lesson.add_junk(en.sentences(stranger.summary)[0], rng)
     return lesson
