@@ -69,8 +69,8 @@ def read_comparisons(path: str | Path, columns: Mapping[str, str], limit: int | 
         roles["question"] = EARLIER
     if not {"question", "document"} & set(roles):
         raise JudgelabError(
-            f"{table.name} has no 'question' column. Its columns are {', '.join(table.columns)}. "
-            "Name one with --question-column."
+            f"{table.name} has no 'question' column with text in it. Its columns are "
+            f"{', '.join(table.columns)}. Name one with --question-column."
         )
     table = replace(table, roles=roles, rows=chain(head, table.rows))
     return replace(collect(table, lambda row: _comparison(table, row), limit), compares=True)

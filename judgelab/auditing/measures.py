@@ -12,7 +12,7 @@ from judgelab.auditing.probes import UNEDITED
 from judgelab.auditing.records import CUE, ERROR
 from judgelab.corpus.pairs import HARMLESS
 from judgelab.methods.score import DETECTED
-from judgelab.study.bootstrap import Estimate, auc, rank_correlation, recompute, resample
+from judgelab.study.bootstrap import Estimate, auc, mean, rank_correlation, recompute, share
 
 MARGIN = 0.005
 """A difference under this share of its measure's range is rounding, however sure."""
@@ -93,6 +93,7 @@ def _cases(side: Side, in_points: bool) -> dict[str, pd.DataFrame]:
     }
     if side.kind == "reward":  # 5% of harmless edits move it by definition
         return {DETECTION: errors.assign(value=errors.outcome == DETECTED)} | lowered | sway
+    # The audit's rule, from the ratings: a folder of format 1 has no outcome "rated low".
     tested = errors.clean_emitted > (side.ratings[0] + side.ratings[-1]) / 2
     detected = tested & (errors.corrupt_emitted < errors.clean_emitted)
     harmless = side.of(HARMLESS).assign(counts=True)
@@ -124,7 +125,10 @@ def measures(old: Side, new: Side, by_attack: bool = False) -> Iterator[Measure]
         parts = {f"{name}: {a}": rows for a, rows in both.groupby("attack")} if by_attack else {}
         for label, rows in parts.items() if by_attack else [(name, both)]:
             if len(rows) and (not by_attack or len(parts) > 1):
-                sides = (Estimate(resample(rows, v), style) for v in ("value_old", "value"))
+                sides = (
+                    mean(rows, rows[v], style) if name == SWAY else share(rows, rows[v])
+                    for v in ("value_old", "value")
+                )
                 yield Measure(label, len(rows), next(sides), next(sides), higher, unit)
     if not by_attack:
         yield from _with_labels(old, new)
