@@ -12,6 +12,7 @@ from functools import partial
 
 import pandas as pd
 import torch
+from circuits import circuit_speeds
 from floor import best_rate, in_passes, unavoidable
 from heads import head_patching
 from rivals import TAIL, Expert, Lens, Nnsight, Plain
@@ -175,6 +176,7 @@ def main() -> None:
         rounding(judge)
     judge.model.to("meta")
     head_patching()
+    circuit_speeds()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import judgelab as jl
-from judgelab.engine import ENGINES, hooks, products, replay, tree
+from judgelab.engine import ENGINES, blocked, hooks, products, replay, tree
 from judgelab.judges.interventions import COMPONENTS, Intervention, Site
 from judgelab.judges.token_pair import readout_of
 
@@ -42,13 +42,23 @@ def test_replay_equals_hooks(make_judge, family, pairs):
 @pytest.mark.parametrize("rows", [1, 135])
 @pytest.mark.parametrize("onednn", [False, True])
 def test_either_library_gives_the_models_products(make_judge, family, rows, onednn, monkeypatch):
-    monkeypatch.setattr(products, "_ONEDNN", onednn)
+    monkeypatch.setattr(products, "ONEDNN", onednn)
     judge = make_judge(family)
     block, stream = judge.model.model.layers[0], torch.randn(1, rows, judge.width)
     with torch.no_grad():
         torch.testing.assert_close(products.fast_mlp(block.mlp)(stream), block.mlp(stream))
         queries = products.fast_linear(block.self_attn.q_proj)(stream)
         torch.testing.assert_close(queries, block.self_attn.q_proj(stream))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@every_family
+def test_attention_in_blocks_equals_hooks(make_judge, family, pairs, monkeypatch):
+    monkeypatch.setattr(blocked, "suits", lambda *_: not torch.is_grad_enabled())
+    monkeypatch.setattr(blocked, "POSITIONS", 24)
+    judge = make_judge(family)
+    assert_engines_agree(jl.trace, judge, pairs, at="window", width=2)
+    assert_engines_agree(jl.knockout, judge, pairs[:1], at="all", exact=True)
 
 
 def test_replay_equals_hooks_on_pocket(pocket, pairs):

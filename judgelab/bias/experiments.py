@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
+import sklearn
 from threadpoolctl import threadpool_limits
 
 from judgelab.bias.activations import Activations
@@ -66,6 +67,7 @@ def core(states: Activations, cues: list[str], layer: int, delta: float) -> pd.D
 
 
 @one_thread
+@sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
 def agreement(states: Activations, cues: list[str], layer: int, delta: float) -> pd.DataFrame:
     """All six are fitted again on each resample, with the core and the penalty as they were."""
     couples = list(combinations(ESTIMATORS, 2))

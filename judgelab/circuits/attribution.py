@@ -58,21 +58,21 @@ def attribute(
         def pooled(gradients: Tensor) -> Tensor:
             return torch.tensordot(shares.to(first.dtype), widened(gradients), 1)
 
-        def within(gradients: Tensor) -> Tensor:
+        def within(read: Tensor) -> Tensor:
             """[span, sender, receiver]"""
             spans = [(slice(None), slice(a, b)) for a, b in pairwise(bounds)]
-            sent, read = changes[:known], pooled(gradients)
+            sent = changes[:known]
             return torch.stack([sent[span].flatten(1) @ read[span].flatten(1).T for span in spans])
 
         for n, layer in enumerate(ends.layers):
             *at_qkv, at_z, at_mlp = gradients[5 * n : 5 * n + 5]
-            scores += [within(graph.own_gradients(n, run.layers[n].stream, at_qkv))]
+            scores += [within(graph.own_gradients(n, run.layers[n].stream, at_qkv, shares))]
             if positions:
                 scores += [_across(graph, ends, run, n, at_z * shares[:, None, None, None])]
             written = graph.writes(n, layer.z)
             torch.sub(written[1], written[0], out=changes[known : known + heads])
             known += heads
-            scores += [within(at_mlp[:, None])]
+            scores += [within(pooled(at_mlp)[None])]
             changes[known] = widened(layer.mlp_out[1]) - layer.mlp_out[0]
             known += 1
         scores += [changes[:, -at_top.shape[1] :].flatten(1) @ pooled(at_top).flatten()]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from math import inf
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from judgelab.circuits.graph import ALL, Edge, is_edge, reached, turn
 from judgelab.errors import JudgelabError
@@ -144,28 +146,37 @@ class Search:
     def __init__(self, edges: Iterable[Sequence[str]], layers: int, heads: int) -> None:
         self.edges = [Edge(*edge) if edge[3] == ALL else Edge(*edge[:4]) for edge in edges]
         self.shape = layers, heads
-        self._into: dict[tuple[str, str], list[int]] = defaultdict(list)
+        into = defaultdict(list)
         for n, edge in enumerate(self.edges):
-            self._into[edge.receiver, edge.target].append(n)
+            into[edge.receiver, edge.target].append(n)
+        self._into = {node: np.array(numbers) for node, numbers in into.items()}
 
-    def __call__(self, scores: Sequence[float], size: int) -> Circuit:
+    def __call__(self, scores: ArrayLike, size: int) -> Circuit:
         """From the logits, add `size` times the strongest edge into a node that is in already.
 
         With positions, an edge's kinds count as one, with the strongest score. Nothing is pruned.
         """
-        chosen: dict[Edge, float] = {}
-        inside, waiting = set(), list[tuple[float, int]]()
+        values, chosen = np.asarray(scores, float), dict[Edge, float]()
+        # Of the edges into each node that is inside, only the strongest one left is waiting.
+        inside: dict[tuple[str, str], Iterator[tuple[float, int]]] = {}
+        waiting: list[tuple[float, int]] = []
+
+        def offer(node: tuple[str, str]) -> None:
+            if best := next(inside[node], None):
+                heappush(waiting, best)
+
         node = LOGITS, ALL if (LOGITS, ALL) in self._into else "last"
         while len(chosen) < size:
-            if node not in inside:
-                inside.add(node)
-                for n in self._into.get(node, ()):
-                    heappush(waiting, (-abs(scores[n]), n))
+            if node not in inside and (numbers := self._into.get(node)) is not None:
+                order = (ranks := -np.abs(values[numbers])).argsort(kind="stable")
+                inside[node] = zip(ranks[order].tolist(), numbers[order].tolist(), strict=True)
+                offer(node)
             if not waiting:
                 break
-            n = heappop(waiting)[1]
-            chosen.setdefault(self.edges[n], scores[n])
-            node = self.edges[n].sender, self.edges[n].source
+            edge = self.edges[n := heappop(waiting)[1]]
+            chosen.setdefault(edge, values.item(n))
+            offer((edge.receiver, edge.target))
+            node = edge.sender, edge.source
         return Circuit(chosen, *self.shape)
 
 

@@ -122,16 +122,32 @@ class Graph:
         old, before = run.layers[layer], (slice(len(q)), heads, slice(run.start))
         return [q, torch.cat([old.k[before], k], 2), torch.cat([old.v[before], v], 2)]
 
-    def own_gradients(self, layer: int, stream: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+    def own_gradients(
+        self, layer: int, stream: Tensor, gradients: Sequence[Tensor], shares: Tensor
+    ) -> Tensor:
         """From gradients at q, k and v to those at each one's own copy of the stream.
 
-        Gives [rows, 3 * heads, positions, hidden], in float32 or wider.
+        The rows are summed by their `shares`, which gives [3 * heads, positions, hidden] in float32
+        or wider. For a norm y = w x / s and u = x / s, a gradient g at y is at x
+
+            (w g - u (w g . u) / hidden) / s
+
+        and both terms are summed over the rows while they are still of a head's size.
         """
-        readers = zip(gradients, self._readers(layer, self.heads), strict=True)
-        at_norm = [torch.einsum("rhts,hsd->rhtd", widened(g), widened(w)) for g, (w, _) in readers]
-        return self.network.blocks[layer].norm.backward(
-            widened(stream)[:, None], torch.cat(at_norm, 1)
-        )
+        block, parts, along = self.network.blocks[layer], [], []
+        gain, factor, unit = block.norm.linearised(widened(stream))
+        factor = (shares.to(factor)[:, None, None] * factor)[:, None]
+        readers = zip(gradients, block.qkv, self._readers(layer, self.heads), strict=True)
+        for gradient, linear, (weight, _) in readers:
+            scaled = widened(gradient) * factor
+            parts.append(scaled.sum(0) @ widened(weight))
+            read = linear(gain * unit) - (0 if linear.bias is None else linear.bias)
+            read = read.unflatten(-1, (-1, 1, block.head_size)).permute(0, 2, 3, 1, 4)
+            along.append((scaled.unflatten(1, (read.shape[1], -1)) * read).sum(-1).flatten(1, 2))
+        found = torch.cat(parts).mul_(gain)
+        radial = torch.cat(along, 1).permute(2, 1, 0), unit.transpose(0, 1)
+        found.transpose(0, 1).baddbmm_(*radial, alpha=-1 / unit.shape[-1])
+        return found.sub_(found.mean(-1, keepdim=True)) if block.norm.centred else found
 
     def projected(self, layer: int, z: Tensor, heads: Tensor | slice) -> Tensor:
         """Each of `heads`' outputs `z` through its slice of the output projection."""

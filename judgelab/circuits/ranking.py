@@ -43,14 +43,15 @@ class Ranking:
     def whole(self) -> Circuit:
         """All edges that lead to the logits, in the order in which the search adds them."""
         numbers, search = _whole_graph(self.layers, self.heads)
-        return search(self.mean[numbers].tolist(), len(numbers) if self.documents else 0)
+        return search(self.mean[numbers], len(numbers) if self.documents else 0)
 
     def resampled(self, size: int) -> Iterator[Circuit]:
         """The unpruned circuit of each bootstrap sample of the documents, among the kept edges."""
         edges = map(Numbering(self.layers, self.heads).edge, self.kept.tolist())
         search = Search(edges, self.layers, self.heads)
         for _, drawn in drawn_rows(pd.DataFrame({"document_id": self.documents})):
-            yield search(self.by_pair[drawn].mean(0).tolist(), size)
+            shares = np.bincount(drawn, minlength=len(self.documents)) / len(drawn)
+            yield search(shares @ self.by_pair, size)
 
 
 def rank_edges(judge: Judge, pairs: Pairs, steps: int, min_gap: float) -> Ranking:

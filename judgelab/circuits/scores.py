@@ -36,6 +36,8 @@ from judgelab.sweep.store import COMPUTED, Store, rounded
 
 TOP = {True: 2000, False: 50_000}
 """The edges that a table keeps by default, with positions and without."""
+TOKENS = 256
+"""The points of a path run together, up to so many tokens in all."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,13 @@ class Scorer:
         with torch.set_grad_enabled(self.steps == 1):
             ends = follower.run(tokens)
         contrast, total = follower.contrast(tokens, ends), torch.zeros(())
+        rows = max(2, TOKENS // ends.layers[0].stream.shape[1])
         with torch.enable_grad():
-            for first in range(0, np.count_nonzero(weights), 2):
-                two = slice(first, first + 2)
-                run = ends if self.steps == 1 else follower.run(tokens, 0, points[two].tolist())
+            for first in range(0, np.count_nonzero(weights), rows):
+                some = slice(first, first + rows)
+                run = ends if self.steps == 1 else follower.run(tokens, 0, points[some].tolist())
                 total = total + attribute(
-                    follower.graph, ends, run, weights[two].tolist(), contrast, self.positions
+                    follower.graph, ends, run, weights[some].tolist(), contrast, self.positions
                 )
         clean, corrupt = contrast.measure(contrast.sides).tolist()
         scores = finite(total.numpy(), "gradients").astype("<f4")

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from judgelab.engine import blocked
 from judgelab.judges.devices import to_device, widened
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -57,6 +58,7 @@ class AttentionMask:
         self.distances, self.straight = distances, straight
         self._masks: dict[int | None, Tensor] = {}
         self._biases: dict[int | None, Tensor] = {}
+        self._blocks: dict[int | None, list[blocked.Block]] = {}
 
     @classmethod
     def of_tail(cls, start: int, stop: int, device: torch.device) -> "AttentionMask":
@@ -103,6 +105,10 @@ class AttentionMask:
             weights = self.weights(widened(q) @ widened(k).mT, scoring)
             return (weights.to(v.dtype) @ v).transpose(1, 2)
         window = scoring.window
+        if blocked.suits(q, tail * q.shape[1] // k.shape[1], length):
+            if window not in self._blocks:
+                self._blocks[window] = blocked.blocks_of(self.visible(window))
+            return blocked.masked(q.transpose(1, 2) * scoring.scale, k, v, self._blocks[window])
         cut = 0 if window and window < length else self.straight
         if cut < tail and window not in self._biases:
             self._biases[window] = q.new_zeros(tail - cut, length).where(
@@ -221,6 +227,8 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
 def _fused(q: Tensor, cache: KVCache, scale: float) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of each query in [groups, queries, size]."""
     assert cache.keys is not None and cache.values is not None
+    if blocked.suits(q, q.shape[1], cache.keys.shape[1]):
+        return blocked.unmasked(q * scale, cache.keys, cache.values)
     ops = torch.ops.aten
     kernel = (
         ops._scaled_dot_product_flash_attention_for_cpu

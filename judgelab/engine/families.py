@@ -41,14 +41,12 @@ class Norm:
         """What the norm multiplies this stream by, once it is centred."""
         return (widened(self.module.weight) + self.offset) * self._variance(stream).rsqrt()
 
-    def backward(self, stream: Tensor, gradients: Tensor) -> Tensor:
-        """From gradients at the output to those at the input, in place. The two broadcast."""
+    def linearised(self, stream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The norm's weight, its factor at each position, and the stream as it leaves it scaled."""
         if self.centred:
             stream = stream - stream.mean(-1, keepdim=True)
-        scaled = gradients.mul_(self.gain(stream))
-        along = torch.linalg.vecdot(scaled, stream)[..., None] / self._variance(stream)
-        scaled.addcmul_(along, stream, value=-1 / stream.shape[-1])
-        return scaled.sub_(scaled.mean(-1, keepdim=True)) if self.centred else scaled
+        factor = self._variance(stream).rsqrt()
+        return widened(self.module.weight) + self.offset, factor, stream * factor
 
     def _variance(self, stream: Tensor) -> Tensor:
         return stream.square().mean(-1, keepdim=True) + self.eps

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from judgelab.engine.interface import Measure
 from judgelab.errors import JudgelabError
+from judgelab.judges.devices import widened
 from judgelab.judges.judge import Judge
 
 _SIZES = (2.0**8, 1.0, 2.0**-8)
@@ -33,6 +34,6 @@ def scaled_backward(
     for size in _SIZES:
         scale = (size / largest).log2().floor().exp2()
         found = backward((gradient * scale[..., None]).to(logits.dtype))
-        if torch.stack([part.isfinite().all() for part in found]).all():
+        if torch.stack([widened(part).sum() for part in found]).isfinite().all():
             return found, scale
     raise JudgelabError("The judge's gradients overflow. Use the dtype 'bfloat16' or 'float32'.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from judgelab.judges.devices import processor
 
-_ONEDNN = (
+ONEDNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "Intel" not in processor()
@@ -22,7 +22,7 @@ SLICE = 8192
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
     plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and weight.is_contiguous()
-    return _ONEDNN and plain and rows.numel() > 0 and not torch.is_grad_enabled()
+    return ONEDNN and plain and rows.numel() > 0
 
 
 def _by_rows(work: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
@@ -32,6 +32,23 @@ def _by_rows(work: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     if count > 128 and count % 16:
         flat = torch.cat([flat, flat[: -count % 16]])
     return work(flat)[:count].view(*rows.shape[:-1], -1)
+
+
+def product(flat: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(flat, weight, bias, then, [], "")
+
+
+class _Frozen(torch.autograd.Function):
+    """oneDNN's product, with a gradient for the rows alone."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _by_rows(lambda flat: product(flat, weight, bias), rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _by_rows(lambda flat: product(flat, ctx.weight.T), gradient), None, None
 
 
 class Linear(torch.nn.Module):
@@ -44,6 +61,8 @@ class Linear(torch.nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         if _suits(rows, weight):
+            if torch.is_grad_enabled():
+                return _Frozen.apply(rows, weight, bias)
             return _by_rows(self.product, rows)
         if rows.dtype == weight.dtype:
             return F.linear(rows, weight, bias)
@@ -52,7 +71,7 @@ class Linear(torch.nn.Module):
         return out if bias is None else out + bias
 
     def product(self, flat: Tensor, then: str = "none") -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(flat, self.weight, self.bias, then, [], "")
+        return product(flat, self.weight, self.bias, then)
 
 
 class _GatedMLP(torch.nn.Module):
