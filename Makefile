@@ -16,8 +16,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
 TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA WORKERS RAY DTYPE DEVICE
-TAKES_publish := PROFILE NB DATA RUN
-TAKES_train := ADAPTER DATA STEPS
+TAKES_publish := PROFILE NB DATA RUN SEED
+TAKES_train := ADAPTER DATA STEPS SEED
 KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(KNOWN),$(GIVEN)),)
@@ -45,15 +45,15 @@ check: lint ## Style, types and unit tests
 test: lint ## All of check, and run the notebooks and compare their outputs
 	$(PYTEST)
 
-train: $(READY) ## Train the adapters into runs/train [ADAPTER=pocket-multi DATA=folder STEPS=n]
-	@$(BIN)/judgelab train $(call option,ADAPTER,adapter) $(call option,DATA,data) $(call option,STEPS,steps)
+train: $(READY) ## Train the adapters into runs/train [ADAPTER=pocket-multi DATA=folder STEPS=n SEED=1]
+	@$(BIN)/judgelab train $(call option,ADAPTER,adapter) $(call option,DATA,data) $(call option,STEPS,steps) $(call option,SEED,seed)
 
 bench: $(READY) ## Time the sweeps against other tools, and against their floor
 	$(BIN)/python -m pip install -q -c requirements.lock -e ".[bench]"
 	$(BIN)/python benchmarks/speed.py
 
-publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder RUN=stored-run.zip]
-	@$(BIN)/python scripts/publish.py $(call option,RUN,run) $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
+publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder RUN=stored-run.zip SEED=1]
+	@$(BIN)/python scripts/publish.py $(call option,RUN,run) $(call option,SEED,seed) $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
 
 lock: $(BIN)/python ## Bring requirements.lock in line with pyproject.toml
 	$(BIN)/python -m pip install -q uv

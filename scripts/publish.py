@@ -20,7 +20,7 @@ from judgelab.study.outputs import folder_name
 from judgelab.study.profiles import load_profile
 from judgelab.study.prose import as_markdown
 from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
-from judgelab.study.runs import Run, read_verdicts, store_run
+from judgelab.study.runs import SEED, Run, read_verdicts, store_run
 from judgelab.study.scorecard import (
     PAPERS,
     PROFILES,
@@ -62,6 +62,28 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     tables = [path for folder in folders for path in folder.glob("tables/*.parquet")]
     record([f"results/{path.name}" for path in written], made)
     store(profile, read_verdicts(out, settings.in_folders), tables, made, bool(notebooks))
+    refresh()
+    shutil.rmtree(out)
+
+
+def publish_seed(seed: int) -> None:
+    """Store the verdicts of Beyond Scores on the pocket that `make train SEED=` wrote.
+
+    The notebooks run on a copy of the package in which that adapter stands in for the bundled one.
+    """
+    adapter, out = ROOT / f"runs/train/pocket-seed-{seed}", WORK / f"{SEED}{seed}"
+    if not (adapter / "adapter_model.safetensors").is_file():
+        raise JudgelabError(f"{adapter} has no finished adapter. Run make train SEED={seed}.")
+    made = _commit_and_hardware(on_cpu=True)
+    chosen = [notebook for notebook in _findings() if paper_of(notebook) == "BS"]
+    with tempfile.TemporaryDirectory() as copy:
+        for source, place in (ROOT / "judgelab", "judgelab"), (DATA, "data"):
+            shutil.copytree(source, Path(copy, place))
+        shutil.copytree(adapter, Path(copy, "data/adapters/pocket"), dirs_exist_ok=True)
+        environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0", **_CPU_ONLY}
+        environment |= {"PYTHONPATH": copy, "PYTHONSAFEPATH": "1"}
+        _stop_if(run_notebooks(chosen, out, {}, environment, load_profile("laptop").jobs))
+    store(out.name, read_verdicts(out, []), [], made, partial=False)
     refresh()
     shutil.rmtree(out)
 
@@ -164,11 +186,15 @@ if __name__ == "__main__":
         "--nb", dest="notebooks", help="renew only these; under laptop, a whole paper's"
     )
     parser.add_argument("--run", help="in place of computing, a file from judgelab pack")
+    parser.add_argument("--seed", type=int, help="in place of a profile, another seed of pocket")
     options = vars(parser.parse_args())
+    archive, seed = options.pop("run"), options.pop("seed")
     try:
-        if archive := options.pop("run"):
+        if archive:
             take_in(archive)
             refresh()
+        elif seed:
+            publish_seed(seed)
         else:
             publish(**options)
     except JudgelabError as error:

@@ -212,7 +212,8 @@ def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim", *, ax: Any 
         columns=lambda c: c.replace(": ", "\n")
     )
     with style():
-        size = 4.5 + 2.2 * words.shape[1], 1.2 + 0.3 * len(words)
+        column = 0.088 * max(25, *map(len, words.to_numpy().flat))
+        size = 4.5 + column * words.shape[1], 1.2 + 0.3 * len(words)
         chart = Canvas(ax, words.reset_index(names="claim"), *size, title)
         ax = chart.axes()
         scale = {
@@ -221,7 +222,8 @@ def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim", *, ax: Any 
             "vmax": len(colours) - 0.5,
             "cbar": False,
         }
-        sns.heatmap(words.map([*colours].index), annot=words, fmt="", linewidths=2, ax=ax, **scale)
+        shades = words.map(lambda cell: [*colours].index(cell.split(" (")[0]))
+        sns.heatmap(shades, annot=words, fmt="", linewidths=2, ax=ax, **scale)
         ax.tick_params(rotation=0, length=0, labeltop=True, labelbottom=False)
         ax.set(ylabel="")
     return chart.finished()

@@ -13,6 +13,8 @@ from judgelab.study.outputs import folder_name
 from judgelab.sweep.store import read_table, write_table
 
 FOLDER = DATA / "stored"
+SEED = "seed-"
+"""Starts the name of a stored run of `laptop` on pocket as another seed trained it."""
 COLUMNS = ["claim", "judge", "verdict", "reason", "statistic", "ours [95%]", "needed", "condition"]
 COLUMNS += ["specific", "null", "null verdict", "null statistic", "null [95%]"]
 
@@ -20,7 +22,7 @@ COLUMNS += ["specific", "null", "null verdict", "null statistic", "null [95%]"]
 def _read(paths: list[Path]) -> pd.DataFrame:
     tables = [pd.read_csv(path, dtype=str, keep_default_na=False) for path in paths]
     table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
-    return table.reindex(columns=COLUMNS).fillna("").astype(str).map(unguarded)
+    return table.reindex(columns=COLUMNS).astype(object).fillna("").astype(str).map(unguarded)
 
 
 def _in_order(claim: str) -> str:
@@ -85,6 +87,10 @@ def stored_run(profile: str) -> Run | None:
     if not (folder / "verdicts.csv").is_file():
         return None
     return Run(profile, "precomputed", _read([folder / "verdicts.csv"]))
+
+
+def stored_seeds() -> list[Run]:
+    return [run for path in sorted(FOLDER.glob(f"{SEED}*")) if (run := stored_run(path.name))]
 
 
 def store_run(run: Run, tables: list[Path], partial: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -9,7 +10,7 @@ from judgelab.paths import DATA
 from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.prose import Sentences, say
-from judgelab.study.runs import COLUMNS, Run, read_verdicts, stored_run
+from judgelab.study.runs import COLUMNS, Run, read_verdicts, stored_run, stored_seeds
 from judgelab.study.verdicts import UNSETTLED, WITH_CONTROL
 
 CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
@@ -38,9 +39,10 @@ def find_runs(profile: str | Path | Profile | None = None, **parameters: object)
 def scorecard(runs: list[Run]) -> pd.DataFrame:
     """One row per claim, run and judge, with the condition that decides its verdict.
 
-    That is the first refuted one, or else the first open one, or else the first.
+    That is the first refuted one, or else the first open one, or else the first. In the stored
+    `laptop` run, `seeds` says how many of pocket's seeds give the same verdict, such as "2 of 3".
     """
-    rows = []
+    rows, seeds = [], stored_seeds()
     for claim, facts in CLAIMS.items():
         about = {"claim": claim, "says": facts["says"], "source": facts["source"]}
         about["paper"] = facts.get("paper", "")
@@ -49,17 +51,34 @@ def scorecard(runs: list[Run]) -> pd.DataFrame:
             urgency = found.condition.map({"refuted": 0, "open": 1}).fillna(2)
             found = found.loc[urgency.sort_values(kind="stable").index].drop_duplicates("judge")
             for row in found.sort_index().to_dict("records") or [{"verdict": "not run"}]:
-                rows.append({**about, "run": run.name, **row})
+                agreeing = _agreeing(row, seeds) if run.name == "laptop" else ""
+                rows.append({**about, "run": run.name, **row, "seeds": agreeing})
     figures = ["statistic", "ours [95%]", "needed"]
     columns = [*about, "run", "judge", "verdict", "specific", "reason", *figures]
-    columns += ["null", "null verdict", "null statistic", "null [95%]"]
+    columns += ["null", "null verdict", "null statistic", "null [95%]", "seeds"]
     card = pd.DataFrame(rows).reindex(columns=columns).astype(object).fillna("").astype(str)
     card.loc[~card.reason.isin(["", UNSETTLED]), figures] = ""  # no figure without the gate
     return card
 
 
+def _outcome(row: Any) -> str:
+    return WITH_CONTROL if row["specific"] == "false" else row["verdict"]
+
+
+def _agreeing(row: dict, seeds: list[Run]) -> str:
+    if row["verdict"] == "not run":
+        return ""
+    firsts = (run.verdicts[run.verdicts.claim == row["claim"]][:1] for run in seeds)
+    outcomes = [_outcome(row), *(_outcome(first.iloc[0]) for first in firsts if len(first))]
+    return f"{outcomes.count(outcomes[0])} of {len(outcomes)}" if outcomes[1:] else ""
+
+
 def outcome_on_judge(row: pd.Series) -> str:
     """A row of the scorecard, in sentences."""
+    return _evidence(row) + (row.seeds and f" The verdict is the same on {row.seeds} seeds.")
+
+
+def _evidence(row: pd.Series) -> str:
     if row.verdict == "not run":
         return (
             f"It was not run{row.judge and f' on {row.judge}'}{row.reason and f': {row.reason}'}."
@@ -89,12 +108,18 @@ def finding(row: pd.Series) -> str:
 def lessons(card: pd.DataFrame) -> Sentences:
     """What each paper's verdicts add up to, in a paragraph for each judge."""
     kinds = {
-        "holds true": "These hold, and their controls fall short",
-        "holds unclear": "These hold, with controls that decide nothing",
-        "holds false": "These hold, but so do their controls",
-        "differs": "These differ",
+        "holds true": "Supported, and ahead of the control",
+        "holds unclear": "Supported, with a control that decides nothing",
+        "holds false": "Seen, but in the control too",
+        "differs": "Contradicted",
     }
-    paragraphs, card = [], card.assign(kind=(card.verdict + " " + card.specific).str.strip())
+    card = card.assign(kind=(card.verdict + " " + card.specific).str.strip())
+    count = card.kind[card.verdict != "not run"].value_counts()
+    paragraphs = [
+        f"Of {count.sum()} verdicts, {count.get('holds true', 0)} support a claim and beat its "
+        f"control, {count.get('differs', 0)} contradict one, and {count.get('inconclusive', 0)} "
+        "are inconclusive. The others hold, but their control is not clearly behind."
+    ]
     for key, paper in PAPERS.items():
         run = card[card.claim.str.startswith(key) & (card.verdict != "not run")]
         for (name, judge), rows in run.groupby(["run", "judge"], sort=False):
@@ -116,10 +141,8 @@ def lessons(card: pd.DataFrame) -> Sentences:
 def _cell(row: pd.Series) -> str:
     if row.verdict == "not run":
         return row.verdict
-    if row.reason in ("", UNSETTLED):
-        verdict = WITH_CONTROL if row.specific == "false" else row.verdict
-        return f"{verdict}: {row.statistic}, {row['ours [95%]']}"
-    return f"{row.verdict}: {row.reason}"
+    figure = f"{row.statistic}, {row['ours [95%]']}" if row.reason in ("", UNSETTLED) else ""
+    return f"{_outcome(row)}{row.seeds and f' ({row.seeds} seeds)'}: {figure or row.reason}"
 
 
 def side_by_side(card: pd.DataFrame) -> pd.DataFrame:
