@@ -10,7 +10,6 @@ from queue import Queue
 from threading import Event
 
 import nbformat
-import pandas as pd
 import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook
@@ -19,7 +18,7 @@ import judgelab as jl
 from judgelab.cli import main
 from judgelab.paths import DATA, ROOT
 from judgelab.study.parallel import in_parallel
-from judgelab.study.runner import find_notebooks, reproduce, run_notebooks
+from judgelab.study.runner import find_notebooks, run_notebooks
 from judgelab.study.runs import read_verdicts
 from judgelab.study.scorecard import CLAIMS
 
@@ -69,13 +68,6 @@ def test_nbval_gets_the_committed_numbers_and_verdicts(path):
     assert run.returncode == 0, run.stdout[-4000:]
 
 
-def assert_inconclusive_with_figures(verdicts, out):
-    assert set(verdicts.claim) >= set(CLAIMS)
-    assert set(verdicts.query("claim not in ('BS8', 'JC4')").verdict) == {"inconclusive"}
-    pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
-    assert pictures == tables != set()
-
-
 @pytest.fixture
 def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -83,25 +75,22 @@ def offline(tmp_path, monkeypatch):
 
 
 @pytest.mark.notebooks
-def test_smoke_runs_offline_and_a_random_judge_is_inconclusive(tmp_path, offline):
-    out = reproduce(profile="smoke", out=tmp_path / "run")
-    assert_inconclusive_with_figures(pd.read_csv(out / "verdicts.csv"), out)
-
-
-@pytest.mark.notebooks
-def test_the_notebooks_run_with_every_pair_dropped(tmp_path, offline):
+@pytest.mark.parametrize("least", [0, 99], ids=["smoke", "every pair dropped"])
+def test_the_notebooks_run_offline_and_a_random_judge_is_inconclusive(tmp_path, offline, least):
     """They share a kernel here, since starting one takes longer than these runs."""
     smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
     profile, out = tmp_path / "profile.toml", tmp_path / "run"
-    profile.write_text(
-        smoke.replace("min_gap = 0", "min_gap = 99").replace("delta = 0", "delta = 99")
-    )
+    profile.write_text(re.sub("(min_gap|delta) = 0", rf"\1 = {least}", smoke))
     sources = []
     for path in find_notebooks():
         parameters, *rest = (c.source for c in nbformat.read(path, 4).cells if "outputs" in c)
         sources += ["%reset -f", parameters, f"profile = {str(profile)!r}", *rest]
     assert run_notebooks([write_notebook(tmp_path / "all.ipynb", *sources)], out, {}, {}) == []
-    assert_inconclusive_with_figures(read_verdicts(out, ["tiny"]), out)
+    verdicts = read_verdicts(out, ["tiny"])
+    assert set(verdicts.claim) >= set(CLAIMS)
+    assert set(verdicts.query("claim not in ('BS8', 'JC4')").verdict) == {"inconclusive"}
+    pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
+    assert pictures == tables != set()
 
 
 @pytest.mark.notebooks

@@ -109,7 +109,7 @@ def _paired(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     """A text that is asked on several criteria counts once, by its mean."""
     how = {"value": "mean", "counts": "any", "document_id": "first", "attack": "first"}
     old, new = (t.astype({"value": float}).groupby(_KEY).agg(how) for t in (old, new))
-    both = new.join(old, how="inner", rsuffix="_old")
+    both = new.join(old.add_suffix("_old"), how="inner")
     return both[both.counts | both.counts_old]
 
 
@@ -138,7 +138,7 @@ def unedited(old: Side, new: Side) -> pd.DataFrame:
     """Each row's `clean` score as it stands, beside `clean_old`."""
     how = {"clean": "mean", "label": "first", "document_id": "first"}
     before, after = (side.of(UNEDITED).groupby("row").agg(how) for side in (old, new))
-    return after.join(before, how="inner", rsuffix="_old")
+    return after.join(before.add_suffix("_old"), how="inner")
 
 
 def _with_labels(old: Side, new: Side) -> Iterator[Measure]:
