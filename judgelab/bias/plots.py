@@ -96,5 +96,5 @@ def strength_slider(
     return Picker(
         draw,
         cue=w.Dropdown(options=list(directions), description="cue"),
-        percent=w.IntSlider(20, -200, 200, 5, continuous_update=False, **named),
+        percent=w.IntSlider(20, -300, 300, 5, continuous_update=False, **named),
     )
