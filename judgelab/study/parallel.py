@@ -28,8 +28,8 @@ def in_parallel(
 ) -> Iterator[Result]:
     """Give each item's result as it comes.
 
-    Items of one `kind` share results, which both would compute if they ran at once. So the kinds
-    take turns, and two of a kind run together only when nothing else is left.
+    Items of one `kind` share results, which both would compute if they ran at once. So two of a
+    kind run together only when nothing else is left.
 
     An interrupt reaches this thread alone, so it ends the kernels that the others wait for.
     """
@@ -37,7 +37,7 @@ def in_parallel(
         yield from map(work, items)
         return
     bystanders, kinds = set(psutil.Process().children()), list(map(kind, items))
-    waiting = sorted(range(len(items)), key=lambda n: kinds[:n].count(kinds[n]))
+    waiting = list(range(len(items)))
     running: dict[Future[Result], Hashable] = {}
     with ThreadPoolExecutor(kernels) as pool:
         try:
