@@ -281,6 +281,10 @@ def test_every_plot_draws_on_given_axes(judge, pairs):
         assert getattr(jl.plot, name)(*arguments, ax=ax) is figure, name
         assert ax.has_data() and ax.get_title() and not other.has_data() and len(figure.table), name
         assert not figure.get_suptitle() and not figure.legends, name
+    wide = jl.plot.effects_by_layer(effects)
+    narrow = wide.narrowed()
+    assert narrow.png(30) and narrow.get_figwidth() == 3.3 < wide.get_figwidth()
+    assert [len(chart.legends) for chart in (wide, narrow)] == [1, 1]
     with pytest.raises(jl.JudgelabError, match="has 4 panels"):
         jl.plot.heatmap(effects, ax=Figure().subplots(1, 2))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import io
+import textwrap
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -13,6 +15,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
 from judgelab.errors import JudgelabError
 from judgelab.files import write_csv
@@ -69,6 +73,24 @@ class Chart(Figure):
             for kind in ("png", "pdf"):
                 self.savefig(folder / f"{name}.{kind}", dpi=130)
         return self
+
+    def narrowed(self, width: float = 3.3, height: float | None = None) -> Chart:
+        """A copy for one column of a paper, in inches: 6-point text, and the legend below."""
+        chart = copy.deepcopy(self)
+        chart.set_size_inches(width, height or 0.7 * self.get_figheight())
+        with style():
+            if chart.legends:
+                old = chart.legends.pop()
+                keys = old.legend_handles, [text.get_text() for text in old.get_texts()]
+                chart.legend(*keys, loc="outside lower center", ncols=3, fontsize=6)
+            for ax in chart.axes:
+                ax.tick_params(labelsize=6, length=2, pad=1)
+                ax.title.set_text(textwrap.fill(ax.get_title(), 30))
+            for text in chart.findobj(Text):
+                text.set_fontsize(6)
+            for line in chart.findobj(Line2D):
+                line.set(markersize=min(2, line.get_markersize()), linewidth=min(1, line.get_lw()))
+        return chart
 
     def __repr__(self) -> str:
         return f"<Chart: {self.get_suptitle()}>"

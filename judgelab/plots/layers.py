@@ -163,7 +163,7 @@ def heatmap(
                     cells = cells.pivot(index=rows, columns="layer", values="effect")
                     scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "cbar": False}
                     ticks = {
-                        "xticklabels": max(1, cells.shape[1] // 10),
+                        "xticklabels": max(1, cells.shape[1] // 6),
                         "yticklabels": ax is line[0],
                     }
                     sns.heatmap(cells, ax=ax, **scale, **ticks)
