@@ -81,7 +81,7 @@ class Chart(Figure):
         with style():
             if chart.legends:
                 old = chart.legends.pop()
-                keys = old.legend_handles, [text.get_text() for text in old.get_texts()]
+                keys: Any = old.legend_handles, [text.get_text() for text in old.get_texts()]
                 chart.legend(*keys, loc="outside lower center", ncols=3, fontsize=6)
             for ax in chart.axes:
                 ax.tick_params(labelsize=6, length=2, pad=1)
@@ -89,7 +89,9 @@ class Chart(Figure):
             for text in chart.findobj(Text):
                 text.set_fontsize(6)
             for line in chart.findobj(Line2D):
-                line.set(markersize=min(2, line.get_markersize()), linewidth=min(1, line.get_lw()))
+                line.set(
+                    markersize=min(2, line.get_markersize()), linewidth=min(1, line.get_linewidth())
+                )
         return chart
 
     def __repr__(self) -> str:
