@@ -54,6 +54,14 @@ def test_the_head_picker_shows_a_users_text_as_text(judge):
     assert playground.caption.value.startswith("<p>The clean summary rates")
 
 
+def test_the_head_picker_keeps_one_scale(judge, pairs):
+    knockouts = jl.knockout(judge, pairs, min_gap=0)
+    picker = jl.widgets.head_picker(knockouts, jl.attention(judge, pairs[0]))
+    ((low, high),) = {picker._draw(layer, 1)[0].axes[0].get_xlim() for layer in range(judge.layers)}
+    means = knockouts.groupby(["layer", "head", "attack"]).effect.mean()
+    assert low < means.min() < means.max() < high
+
+
 def test_the_playground_says_when_the_judge_misses_the_error(judge, pairs):
     scores = jl.score(judge, pairs[0]).iloc[0]
     swapped = replace(pairs[0], summary=pairs[0].corrupted, corrupted=pairs[0].summary)

@@ -146,14 +146,13 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
     if (knockouts := knockouts.dropna(subset="effect")).empty:
         return say("No pair passes the filters, so there is nothing to pick.")
     attention = attention[attention.side == "corrupt"]
+    means = summarise(resample(knockouts, "effect", ["layer", "head", "attack"]))
+    ends = means[["mean", "low", "high"]].stack().agg(["min", "max"])
 
     def draw(layer: int, head: int) -> Drawn:
-        effects, looks = (
-            t[(t.layer == layer) & (t["head"] == head)] for t in (knockouts, attention)
-        )
-        if effects.empty:
+        table, looks = (t[(t.layer == layer) & (t["head"] == head)] for t in (means, attention))
+        if table.empty:
             raise JudgelabError(f"Layer {layer}, head {head} is not in this table.")
-        table = summarise(resample(effects, "effect", "attack"))
         with style():
             title = titled(f"Removing layer {layer}, head {head}", knockouts)
             chart = Chart(table, 7, min(1.2 + 0.25 * len(table), 12), title)
@@ -161,6 +160,7 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
             ax.axvline(0, color="0.85", lw=1)
             ax.hlines(table.attack, table.low, table.high, color=PALETTE[0])
             ax.plot(table["mean"], table.attack, "o", color=PALETTE[0])
+            ax.update_datalim([(end, 0) for end in ends], updatey=False)  # one scale for all heads
             ax.set(xlabel="mean effect")
         return chart, shaded(looks, attention.weight[attention.position > 0].max())
 
