@@ -31,6 +31,15 @@ def test_a_group_of_two_documents_gets_no_interval():
     assert (repr(rare), rare.above(0).outcome) == ("1.00 [too few documents]", "open")
 
 
+def test_a_summary_gives_each_group_its_own_estimate():
+    table = pd.DataFrame({"document_id": range(30), "x": np.arange(30.0)})
+    draws = jl.resample(table.assign(rare=table.x < 2), "x", "rare")
+    common = jl.Estimate(draws[False])
+    expected = [[15.5, common.low, common.high], [0.5, np.nan, np.nan]]
+    np.testing.assert_array_equal(jl.summarise(draws)[["mean", "low", "high"]], expected)
+    assert jl.summarise(pd.DataFrame()).empty
+
+
 @pytest.mark.parametrize(
     ("low", "high", "above", "below", "between"),
     [

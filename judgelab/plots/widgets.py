@@ -148,6 +148,7 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
     attention = attention[attention.side == "corrupt"]
     means = summarise(resample(knockouts, "effect", ["layer", "head", "attack"]))
     ends = means[["mean", "low", "high"]].stack().agg(["min", "max"])
+    darkest = attention.weight[attention.position > 0].max()
 
     def draw(layer: int, head: int) -> Drawn:
         table, looks = (t[(t.layer == layer) & (t["head"] == head)] for t in (means, attention))
@@ -162,7 +163,7 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
             ax.plot(table["mean"], table.attack, "o", color=PALETTE[0])
             ax.update_datalim([(end, 0) for end in ends], updatey=False)  # one scale for all heads
             ax.set(xlabel="mean effect")
-        return chart, shaded(looks, attention.weight[attention.position > 0].max())
+        return chart, shaded(looks, darkest)
 
     layer, head = knockouts.groupby(["layer", "head"]).effect.mean().abs().idxmax()
     return Picker(

@@ -94,6 +94,17 @@ def nothing() -> pd.Series:
     return pd.Series(np.nan, DRAWS)
 
 
+def _interval(draws: pd.Series | pd.DataFrame) -> np.ndarray:
+    """The low and the high end, of a Series or of each column.
+
+    NaN if over 1% of the resamples miss the statistic: it rests on too few documents.
+    """
+    resamples = draws.iloc[1:].astype(float)
+    low = resamples.quantile(0.025, interpolation="lower")
+    high = resamples.quantile(0.975, interpolation="higher")
+    return np.where(resamples.isna().mean() > 0.01, np.nan, [low, high])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
     """A statistic with its interval. `style` is its format, such as ".0%"."""
@@ -109,13 +120,8 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """NaN if over 1% of the resamples miss the statistic: it rests on too few documents."""
-        resamples = self.draws.iloc[1:].astype(float)
-        if resamples.isna().mean() > 0.01:
-            return math.nan, math.nan
-        low = resamples.quantile(0.025, interpolation="lower")
-        high = resamples.quantile(0.975, interpolation="higher")
-        return float(min(low, self.at_least[0])), float(max(high, self.at_least[1]))
+        low, high = _interval(self.draws)
+        return float(np.minimum(low, self.at_least[0])), float(np.maximum(high, self.at_least[1]))
 
     @property
     def low(self) -> float:
@@ -176,7 +182,7 @@ class Condition:
 
 def summarise(draws: pd.DataFrame) -> pd.DataFrame:
     """One row per column of draws, with its `mean`, `low` and `high`."""
-    rows = [(e.value, *e.interval) for e in (Estimate(column) for _, column in draws.items())]
+    rows = np.column_stack([draws.head(1).to_numpy().ravel(), *_interval(draws)])
     return pd.DataFrame(rows, draws.columns, ["mean", "low", "high"], float).reset_index()
 
 
