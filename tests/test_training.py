@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 import judgelab as jl
 from judgelab.attacks.attack import ATTACKS
 from judgelab.corpus.sets import load_news
-from judgelab.judges.lora import Recipe, _to_bfloat16, fit, tree_attention
+from judgelab.judges.lora import Recipe, _spare_copies, fit, tree_attention
 from judgelab.training import pocket
 from judgelab.training.command import train
 from judgelab.training.stories import Summary, load_stories, read_summary
@@ -126,15 +126,16 @@ def test_bfloat16_is_used_only_where_the_processor_has_it(tmp_path, monkeypatch,
     assert kinds == {torch.bfloat16 if native else torch.float32}
 
 
-def test_the_quick_lora_layer_is_pefts():
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.03), (torch.float32, 1e-5)])
+def test_the_quick_lora_layer_is_pefts(dtype, tolerance):
     config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["0"], init_lora_weights=False)
     model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 6)), config)
     rows, found = torch.randn(1, 3, 8), []
     for _ in range(2):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             out = model(rows).float()
         learned = [weight for weight in model.parameters() if weight.requires_grad]
         found.append([out, *torch.autograd.grad(out.square().sum(), learned)])
-        _to_bfloat16(model)
+        _spare_copies(model, dtype)
     for theirs, ours in zip(*found, strict=True):
-        assert (theirs - ours).norm() < 0.03 * theirs.norm()
+        assert (theirs - ours).norm() < tolerance * theirs.norm()

@@ -93,21 +93,22 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 def _lora_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     """PEFT's, with the adapter's share added in place."""
-    rows, up = x.flatten(0, -2).bfloat16(), layer.lora_B["default"].weight.bfloat16()
+    rows = x.flatten(0, -2).to(layer.base_layer.weight.dtype)
     out, down = layer.base_layer(rows), layer.lora_A["default"](rows)
+    up = layer.lora_B["default"].weight.to(rows.dtype)
     return out.addmm_(down, up.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])
 
 
-def _to_bfloat16(model: Any) -> None:
-    """Cast once what autocast would cast again and again. That saves a fifth of a step."""
+def _spare_copies(model: Any, dtype: torch.dtype) -> None:
+    """Add in place, and cast once what autocast would cast each time: a fifth of a step."""
     import peft
 
     for name, layer in model.named_modules():
         if isinstance(layer, peft.tuners.lora.Linear):
-            layer.base_layer.bfloat16()
+            layer.base_layer.to(dtype)
             layer.forward = partial(_lora_forward, layer)  # type: ignore[method-assign]
         elif name.endswith("layernorm"):
-            layer.register_forward_hook(lambda _, __, out: out.bfloat16())
+            layer.register_forward_hook(lambda _, __, out: out.to(dtype))
 
 
 @contextmanager
@@ -159,8 +160,8 @@ def fit(
 
     halved = _has_bfloat16(model.device) and (recipe.autocast or model.device.type != "cpu")
     fast = torch.autocast(model.device.type, torch.bfloat16, enabled=halved)
-    if halved:
-        _to_bfloat16(model.base_model)
+    if halved or model.dtype == torch.float32:
+        _spare_copies(model.base_model, torch.bfloat16 if halved else torch.float32)
     average: dict[str, float] = {}
     quiet = {} if progress else {"disable": True}
     steps = range(start, recipe.steps)
