@@ -20,7 +20,7 @@ from judgelab.study.outputs import folder_name
 from judgelab.study.profiles import load_profile
 from judgelab.study.prose import as_markdown
 from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
-from judgelab.study.runs import SEED, Run, read_verdicts, store_run
+from judgelab.study.runs import SEED, Run, read_verdicts, store_run, stored_seeds
 from judgelab.study.scorecard import (
     PAPERS,
     PROFILES,
@@ -40,7 +40,7 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
     """Compute a profile and store it, then run the notebooks again as a reader first sees them.
 
     A stopped run goes on from the results in runs/publish. `notebooks` renews a part of a stored
-    run, and keeps the rest.
+    run, and keeps the rest. Under a larger profile than laptop, the next part finds those results.
     """
     if profile not in PROFILES:
         raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
@@ -53,10 +53,11 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
         )
     made = _commit_and_hardware(laptop)
     parameters = {"profile": profile} | ({"data": data} if data else {})
-    environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0"}
+    cache = out / "store" if laptop else WORK / "store"
+    environment = {"JUDGELAB_CACHE": str(cache), "JUDGELAB_SHIPPED": "0"}
     environment |= _CPU_ONLY if laptop else {}
     _stop_if(run_judges(chosen, out, settings, parameters, environment))
-    written = ship(Store(out / "store"), partial=bool(notebooks)) if laptop else []
+    written = ship(Store(cache), partial=bool(notebooks)) if laptop else []
     firsts = [out / folder_name(judges[0]) for judges in settings.casts.values()]
     folders = [] if laptop else firsts if settings.in_folders else [out]
     tables = [path for folder in folders for path in folder.glob("tables/*.parquet")]
@@ -69,7 +70,8 @@ def publish(profile: str = "laptop", data: str | None = None, notebooks: str | N
 def publish_seed(seed: int) -> None:
     """Store the verdicts of Beyond Scores on the pocket that `make train SEED=` wrote.
 
-    The notebooks run on a copy of the package in which that adapter stands in for the bundled one.
+    The notebooks run on a copy of the package in which that adapter stands in for the bundled one,
+    and two samples that decide no verdict are cut. The base model's tables are the shipped ones.
     """
     adapter, out = ROOT / f"runs/train/pocket-seed-{seed}", WORK / f"{SEED}{seed}"
     if not (adapter / "adapter_model.safetensors").is_file():
@@ -80,10 +82,13 @@ def publish_seed(seed: int) -> None:
         for source, place in (ROOT / "judgelab", "judgelab"), (DATA, "data"):
             shutil.copytree(source, Path(copy, place))
         shutil.copytree(adapter, Path(copy, "data/adapters/pocket"), dirs_exist_ok=True)
-        environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "0", **_CPU_ONLY}
+        sizes = Path(copy, "data/profiles/laptop.toml")
+        sizes.write_bytes(re.sub(rb"(?m)^(dial|everywhere) = \d+", rb"\1 = 2", sizes.read_bytes()))
+        environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
         environment |= {"PYTHONPATH": copy, "PYTHONSAFEPATH": "1"}
         _stop_if(run_notebooks(chosen, out, {}, environment, load_profile("laptop").jobs))
-    store(out.name, read_verdicts(out, []), [], made, partial=False)
+    verdicts = read_verdicts(out, []).query("verdict != 'not run'").assign(judge=adapter.name)
+    store(out.name, verdicts, [], made, partial=False)
     refresh()
     shutil.rmtree(out)
 
@@ -132,9 +137,9 @@ def refresh() -> None:
 
 def write_pages() -> None:
     """The README's findings, and the manual's page of the figures behind each verdict."""
-    card = scorecard(find_runs())
-    learnt = "\n".join(f"- {as_markdown(line)}" for line in lessons(card).splitlines())
-    parts = []
+    laptop, *others = find_runs()
+    learnt = lessons(scorecard([laptop, *others])).splitlines()
+    card, parts = scorecard([laptop, *stored_seeds(), *others]), []
     for key, paper in PAPERS.items():
         parts.append(f"### {paper}")
         for claim, rows in card[card.claim.str.startswith(key)].groupby("claim", sort=False):
@@ -143,7 +148,7 @@ def write_pages() -> None:
             lines = [as_markdown(outcome_on_judge(row)) for _, row in run.iterrows()]
             parts.append(f"**{claim}. {first.says}.**{figure}")
             parts.append("\n".join(f"- {line}" for line in lines or ["It has not been run."]))
-    _fill(ROOT / "README.md", learnt)
+    _fill(ROOT / "README.md", "\n".join(f"- {as_markdown(line)}" for line in learnt))
     _fill(ROOT / "docs/results.md", "\n\n".join(parts))
 
 

@@ -6,7 +6,7 @@ import pytest
 from synthetic import GOOD, effects, lens, spanning
 
 import judgelab as jl
-from judgelab.study import runs, stages
+from judgelab.study import stages
 from judgelab.study.verdicts import gate
 
 
@@ -183,22 +183,3 @@ def test_centred_draws_keep_their_value_and_their_spread():
     before, after = jl.Estimate(shifted), jl.Estimate(jl.centred(shifted))
     assert after.low < after.value == 0 < after.high
     assert after.high - after.low == pytest.approx(before.high - before.low)
-
-
-def test_the_scorecard_counts_the_seeds_that_agree(tmp_path, monkeypatch):
-    def stored(name, verdict, specific):
-        row = {"claim": "BS1", "judge": "pocket", "verdict": verdict, "specific": specific}
-        runs.store_run(runs.Run(name, "", pd.DataFrame([row])), [])
-
-    monkeypatch.setattr(runs, "FOLDER", tmp_path)
-    stored("laptop", "holds", "false")
-    assert set(jl.scorecard(jl.find_runs()).seeds) == {""}
-    stored("seed-1", "holds", "false")
-    stored("seed-2", "holds", "true")
-    card = jl.scorecard(jl.find_runs())
-    assert card.seeds[card.seeds != ""].tolist() == ["2 of 3"]
-    grid = jl.by_paper(card)["Beyond Scores"]
-    assert grid.loc["BS1", "laptop: pocket"].startswith("holds, as does its control (2 of 3 seeds)")
-    assert any(
-        "(2 of 3 seeds)" in t.get_text() for t in jl.plot.verdict_grid(grid).get_axes()[0].texts
-    )

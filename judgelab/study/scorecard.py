@@ -130,12 +130,20 @@ def lessons(card: pd.DataFrame) -> Sentences:
                     parts.append(f"{words}: {'; '.join(said)}.")
             if unsettled := list(rows.claim[rows.verdict == "inconclusive"]):
                 parts.append(f"Inconclusive: {', '.join(unsettled)}.")
+            parts += _across_seeds(rows[rows.seeds != ""])
             paragraphs.append(" ".join(parts))
     if (card.verdict[card.run.str.startswith("paper")] == "not run").all():
         paragraphs.append(
             "The papers' own judges have not been run, so nothing here replicates one."
         )
     return say(*paragraphs)
+
+
+def _across_seeds(rows: pd.DataFrame) -> list[str]:
+    changed = [row.claim for row in rows.itertuples() if len(set(row.seeds.split(" of "))) > 1]
+    if changed:
+        return [f"Another training seed changes the verdict on {', '.join(changed)}."]
+    return ["Every training seed gives these verdicts."] if len(rows) else []
 
 
 def _cell(row: pd.Series) -> str:

@@ -20,7 +20,7 @@ from judgelab.study.bootstrap import Condition
 from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.prose import Sentences, say
-from judgelab.study.runs import Run, read_verdicts, stored_run
+from judgelab.study.runs import Run, read_verdicts, stored_run, stored_seeds, told
 from judgelab.study.scorecard import finding, scorecard
 from judgelab.study.verdicts import Verdict
 from judgelab.sweep.store import write_table
@@ -173,10 +173,19 @@ class BaseStudy:
         ).save()
 
     def findings(self, *claims: str) -> Sentences:
-        """This run's verdicts on those claims, each with the figure that decides it."""
-        verdicts = read_verdicts(self.folder, [])
-        card = scorecard([Run("", "", verdicts)])
-        return say(*(finding(row) for _, row in card[card.claim.isin(claims)].iterrows()))
+        """This run's verdicts on those claims, each with the figure that decides it.
+
+        Under `laptop` with no other parameter, the stored verdicts of pocket's other seeds follow.
+        """
+        card = scorecard([Run("", "", read_verdicts(self.folder, []))])
+        seeds = scorecard(stored_seeds() if self.command == Command.of(profile="laptop") else [])
+
+        def with_seeds(row: pd.Series) -> str:
+            others = seeds[(seeds.claim == row.claim) & (seeds.verdict != "not run")]
+            said = "; ".join(told(other) for _, other in others.assign(reason="").iterrows())
+            return finding(row) + (said and f" Stored, for other training seeds: {said}.")
+
+        return say(*(with_seeds(row) for _, row in card[card.claim.isin(claims)].iterrows()))
 
 
 class KnownStudy(BaseStudy):
