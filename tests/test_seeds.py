@@ -8,7 +8,7 @@ import pytest
 
 import judgelab as jl
 from judgelab.errors import JudgelabError
-from judgelab.paths import ROOT
+from judgelab.paths import DATA, ROOT
 from judgelab.study import runs
 from judgelab.study.outputs import Command
 from judgelab.study.study import BaseStudy
@@ -65,6 +65,17 @@ def test_findings_tell_of_other_seeds_only_where_the_study_is_theirs(tmp_path, m
     jl.Verdict("BS1", "a judge", obstacle="a reason", folder=study.folder).save()
     told = "holds on pocket-seed-1, as does its control; holds on pocket-seed-2."
     assert study.findings("BS1").endswith("a reason." if other else told)
+
+
+def test_the_stored_seeds_met_the_rules_that_the_bundled_one_did(monkeypatch):
+    def rules(run):
+        rows = run.about("BS").verdicts.query("verdict != 'not run'")
+        statistic = rows.statistic.str.replace(r"layer \d+", "a layer", regex=True)
+        needed = rows.needed.where(rows.claim != "BS12")  # its bound is the judge's own layer
+        return set(zip(rows.claim, statistic, needed.fillna(""), rows["null"], strict=True))
+
+    monkeypatch.setattr(runs, "FOLDER", DATA / "stored")
+    assert [rules(run) for run in runs.stored_seeds()] == 2 * [rules(runs.stored_run("laptop"))]
 
 
 @pytest.mark.notebooks
