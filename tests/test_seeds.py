@@ -32,6 +32,8 @@ def three_seeds():
 
 
 def test_the_scorecard_counts_the_seeds_that_agree():
+    store("laptop", "pocket", BS1="holds false")
+    assert set(jl.scorecard(jl.find_runs()).seeds) == {""}
     three_seeds()
     card = jl.scorecard(jl.find_runs())
     assert card.seeds[card.seeds != ""].tolist() == ["2 of 3", "3 of 3"]
