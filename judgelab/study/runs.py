@@ -46,10 +46,14 @@ def read_verdicts(out: Path, judges: list[str]) -> pd.DataFrame:
     return table[~(unrun & settled)].drop_duplicates()
 
 
+def outcome_told(row: pd.Series) -> str:
+    control = ", as does its control" if row.specific == "false" else ""
+    return f"{row.verdict} on {row.judge}{control}"
+
+
 def told(row: pd.Series) -> str:
     """A row of verdicts.csv in a few words."""
-    control = ", as does its control" if row.specific == "false" else ""
-    return f"{row.verdict} on {row.judge}{control}" + (f" ({row.reason})" if row.reason else "")
+    return outcome_told(row) + (f" ({row.reason})" if row.reason else "")
 
 
 @dataclass(frozen=True, eq=False)

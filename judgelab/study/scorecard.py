@@ -65,11 +65,16 @@ def _outcome(row: Any) -> str:
     return WITH_CONTROL if row["specific"] == "false" else row["verdict"]
 
 
+def first_rows(claim: str, runs: list[Run]) -> list[pd.Series]:
+    """A claim's first row in each run that has one."""
+    found = (run.verdicts[run.verdicts.claim == claim] for run in runs)
+    return [rows.iloc[0] for rows in found if len(rows)]
+
+
 def _agreeing(row: dict, seeds: list[Run]) -> str:
     if row["verdict"] == "not run":
         return ""
-    firsts = (run.verdicts[run.verdicts.claim == row["claim"]][:1] for run in seeds)
-    outcomes = [_outcome(row), *(_outcome(first.iloc[0]) for first in firsts if len(first))]
+    outcomes = [_outcome(row), *map(_outcome, first_rows(row["claim"], seeds))]
     return f"{outcomes.count(outcomes[0])} of {len(outcomes)}" if outcomes[1:] else ""
 
 

@@ -20,8 +20,8 @@ from judgelab.study.bootstrap import Condition
 from judgelab.study.outputs import Command, begin, output_folder
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.prose import Sentences, say
-from judgelab.study.runs import Run, read_verdicts, stored_run, stored_seeds, told
-from judgelab.study.scorecard import finding, scorecard
+from judgelab.study.runs import Run, outcome_told, read_verdicts, stored_run, stored_seeds
+from judgelab.study.scorecard import finding, first_rows, scorecard
 from judgelab.study.verdicts import Verdict
 from judgelab.sweep.store import write_table
 
@@ -178,11 +178,10 @@ class BaseStudy:
         Under `laptop` with no other parameter, the stored verdicts of pocket's other seeds follow.
         """
         card = scorecard([Run("", "", read_verdicts(self.folder, []))])
-        seeds = scorecard(stored_seeds() if self.command == Command.of(profile="laptop") else [])
+        seeds = stored_seeds() if self.command == Command.of(profile="laptop") else []
 
         def with_seeds(row: pd.Series) -> str:
-            others = seeds[(seeds.claim == row.claim) & (seeds.verdict != "not run")]
-            said = "; ".join(told(other) for _, other in others.assign(reason="").iterrows())
+            said = "; ".join(map(outcome_told, first_rows(row.claim, seeds)))
             return finding(row) + (said and f" Stored, for other training seeds: {said}.")
 
         return say(*(with_seeds(row) for _, row in card[card.claim.isin(claims)].iterrows()))
