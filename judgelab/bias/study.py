@@ -214,11 +214,15 @@ class BiasStudy(BaseStudy):
         return own_way - resample(rows, "neutral", "cue").abs()
 
     @cached_property
+    def leading(self) -> list[str]:
+        """The cues that clearly lead the neutral note."""
+        return [str(cue) for cue, draws in self.leads.items() if Estimate(draws).above(0).met]
+
+    @cached_property
     def followed(self) -> list[str]:
-        """The cues that clearly lead the neutral note, strongest first, as many as the plan has."""
-        leads = {cue: Estimate(draws) for cue, draws in self.leads.items()}
-        moving = [cue for cue, lead in leads.items() if lead.above(0).met or not self.plan.delta]
-        return sorted(moving, key=lambda cue: -leads[cue].value)[: self.plan.follow]
+        """The leading cues, strongest first, as many as the plan has. With no `delta`, any cue."""
+        cues = self.leading if self.plan.delta else list(self.leads)
+        return sorted(cues, key=lambda cue: -Estimate(self.leads[cue]).value)[: self.plan.follow]
 
     @cached_property
     def geometry(self) -> pd.DataFrame:
@@ -377,7 +381,7 @@ class BiasStudy(BaseStudy):
 
     def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
         obstacle = own
-        moving = all(Estimate(self.leads[cue]).above(0).met for cue in self.followed)
+        moving = set(self.followed) <= set(self.leading)
         if np.isnan(self.separation.value):
             obstacle = "the gate needs answers that are labelled right and wrong"
         elif not self.separation.above(MIN_AUC).met:
