@@ -138,10 +138,9 @@ def test_uj6(rules, study, tested):
     assert (
         "of the test outputs as scores" in rules["uj6"](study, own.assign(parsed=own.seen)).reason
     )
-    assert (
-        outcome(own.assign(steered=own.groupby("mode").steered.transform(lambda s: s.array[::-1])))
-        == "differs"
-    )
+    disordered = own.assign(steered=own.groupby("mode").steered.transform(lambda s: s.array[::-1]))
+    assert outcome(disordered) == "inconclusive"
+    assert "disorders the test scores" in rules["uj6"](study, disordered).reason
 
 
 @pytest.mark.parametrize(
