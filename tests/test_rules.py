@@ -78,8 +78,16 @@ def spreading(criterion, by="criterion"):
 def test_bs7(rules, study):
     yes, no = spreading(["Readability"]), spreading(["Adequacy"])
     assert outcomes(study, partial(rules["bs7"], study), yes, no, 20) == THREE
-    alone = rules["bs7"](study, yes[yes.criterion == "Adequacy"])
-    assert (alone.outcome, alone.reason) == ("inconclusive", "no Readability pair is left")
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_bs7_names_a_criterion_with_too_few_documents(rules, study, count):
+    table = spreading(["Readability"])
+    kept = table.document_id[table.criterion == "Readability"].unique()[:count]
+    rows = table[(table.criterion == "Adequacy") | table.document_id.isin(kept)]
+    verdict = rules["bs7"](study, rows)
+    assert verdict.outcome == "inconclusive"
+    assert "of Readability that pass the filters lie in under five documents" in verdict.reason
 
 
 def test_one_attack_that_spreads_is_not_a_difference_between_criteria(rules, study):
