@@ -10,19 +10,23 @@ from torch import Tensor
 
 from judgelab.judges.devices import processor
 
+ONEDNN_IF_LARGE = torch.backends.mkldnn.is_available() and "AMD" in processor()
+"""With AVX2, MKL is the faster on small matrices, and oneDNN from LARGE elements on."""
 ONEDNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "Intel" not in processor()
 )
-"""On AMD's processors with AVX-512, oneDNN is up to twice as fast as MKL. On Intel's, and on AMD's
-with AVX2, MKL is the faster by up to a third."""
+"""On AMD's processors with AVX-512, oneDNN is up to twice as fast as MKL. On Intel's, MKL is the
+faster by up to a third."""
+LARGE = 2**22
 SLICE = 8192
 
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
     plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and weight.is_contiguous()
-    return ONEDNN and plain and rows.numel() > 0
+    faster = ONEDNN or (ONEDNN_IF_LARGE and weight.numel() >= LARGE)
+    return faster and plain and rows.numel() > 0
 
 
 def _by_rows(work: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
