@@ -71,6 +71,28 @@ def test_the_smallest_size_that_reaches_enough_is_selected(study):
     assert study.sizes == {"rating": 38, "true-false": 0}
 
 
+@pytest.mark.parametrize(
+    ("pilot", "faithful_from", "tried"),
+    [(None, 56, [25, 38, 56]), (6, 56, [56]), (2, 56, [25, 38, 56]), (6, 1000, [84])],
+)
+def test_a_pilot_leaves_out_only_sizes_that_clearly_fall_short(
+    study, monkeypatch, pilot, faithful_from, tried
+):
+    """Two pairs give no interval, and so rule nothing out."""
+
+    def sized_runs(judge, pairs, found, sizes, min_gap):
+        rows = [
+            (pair.id, pair.id, size, 1.0, 0.0, (0.9 if size >= faithful_from else 0.3) + n / 1000)
+            for n, pair in enumerate(pairs)
+            for size in sizes
+        ]
+        return pd.DataFrame(rows, columns=experiments.RUN_COLUMNS)
+
+    monkeypatch.setattr(experiments, "sized_runs", sized_runs)
+    table = experiments.selection(study.judge, study.half("pick"), range(100), 0, pilot)
+    assert table.edges.tolist() == tried
+
+
 def circuit(*links, scores=()):
     given = dict(zip(links, scores, strict=False))
     return jl.Circuit({Edge(*link, "last", "last"): given.get(link, 1.0) for link in links}, 10, 8)

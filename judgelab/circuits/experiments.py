@@ -17,6 +17,7 @@ from judgelab.circuits.scores import patch_edges
 from judgelab.corpus.pairs import Pairs
 from judgelab.judges.interventions import EMBED, node_at
 from judgelab.judges.judge import Judge
+from judgelab.study.bootstrap import Estimate
 
 SMALLEST, ENOUGH, DEEP = 25, 0.8, 0.4
 METHODS = ("one gradient", "integrated gradients")
@@ -42,9 +43,22 @@ def sized_runs(
     return runs.rename(columns={"circuit": "edges"})[RUN_COLUMNS]
 
 
-def selection(judge: Judge, pairs: Pairs, found: Circuit, min_gap: float) -> pd.DataFrame:
-    """The `faithfulness` of sizes that grow by half, until one has enough or `found` ends."""
+def _falls_short(runs: pd.DataFrame) -> bool:
+    return Estimate(recovered(runs)).below(ENOUGH).met
+
+
+def selection(
+    judge: Judge, pairs: Pairs, found: Circuit, min_gap: float, pilot: int | None = None
+) -> pd.DataFrame:
+    """The `faithfulness` of sizes that grow by half, until one has enough or `found` ends.
+
+    A size that clearly falls short on `pilot` of the pairs is left out, unless it is the largest.
+    """
     sizes, tried = growing(1.5, len(found)), dict[int, float]()
+    if pilot:
+        runs = sized_runs(judge, pairs.sample(pilot), found, sizes[:-1], min_gap)
+        short = {n for n, rows in runs.groupby("edges") if _falls_short(rows)}
+        sizes = [size for size in sizes if size not in short]
     small = [size for size in sizes if size < len(found) / 10]  # these are cheap, and run together
     for step in filter(None, [small, *([size] for size in sizes[len(small) :])]):
         runs = sized_runs(judge, pairs, found, step, min_gap)

@@ -195,7 +195,8 @@ class TaskStudy(BaseStudy):
             asked = [(j.template.key, j.encode(self.example())) for j in self.judges.values()]
             texts = [(p.id, p.summary, p.corrupted) for ps in self.pairs.values() for p in ps]
             settings = self.task, self.min_gap, self.plan.steps, gradient_version(self.judge)
-            decisive = 1, asked, texts, settings, given
+            pilot = [self.plan.pilot] if self.plan.pilot else []
+            decisive = 1, asked, texts, settings, given, *pilot
             table, source = witnessed_table(
                 f"circuits-{name}", self.judge, decisive, compute, lambda: self._witness
             )
@@ -235,7 +236,8 @@ class TaskStudy(BaseStudy):
 
         def tried(form: str) -> pd.DataFrame:
             pairs, tenth = self.traceable(self.half("pick")), self.circuit(form, sys.maxsize)
-            return experiments.selection(self.judges[form], pairs, tenth, self.min_gap)
+            judge, pilot = self.judges[form], self.plan.pilot
+            return experiments.selection(judge, pairs, tenth, self.min_gap, pilot)
 
         return self._table("selection", lambda: self._by_format(tried))
 

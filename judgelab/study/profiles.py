@@ -55,7 +55,9 @@ class Circuits:
     traced: Names = field(default_factory=lambda: [*TASKS])
     edges: Count = 2000
     steps: Count = 5
+    pilot: Count | None = None
     curve: Count = 16
+    dose: Count | None = None
     exact: Count = 4
     each: Count = 5
     facts: Count = 400
