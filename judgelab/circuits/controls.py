@@ -1,6 +1,7 @@
 """The random circuits, links and nodes that serve as controls."""
 
 from bisect import bisect_left
+from functools import cache
 from random import Random
 
 import pandas as pd
@@ -32,25 +33,29 @@ def random_links(circuit: Circuit, keep_mlps: bool = False) -> list[set[Link]]:
     """
     rng = Random(0)
 
-    def options(node: str) -> list[str]:
+    @cache
+    def options(node: str) -> tuple[str, ...]:
         layer, head = place(node)
         if node in (EMBED, LOGITS) or (keep_mlps and head is None):
-            return [node]
+            return (node,)
         heads = [node_at(int(layer), n) for n in range(circuit.heads)]
-        return heads + ([node_at(int(layer))] if not keep_mlps else [])
+        return (*heads, *([node_at(int(layer))] if not keep_mlps else []))
 
-    def like(sender: str, receiver: str) -> list[Link]:
-        if sender == receiver:
-            return [(head, head) for head in options(sender) if "." in head]
-        return [(a, b) for a in options(sender) for b in options(receiver) if turn(a) < turn(b)]
+    @cache
+    def pool(senders: tuple[str, ...], receivers: tuple[str, ...], across: bool) -> list[Link]:
+        if across:
+            return [(head, head) for head in senders if "." in head]
+        return [(a, b) for a in senders for b in receivers if turn(a) < turn(b)]
 
-    choices, draws = [like(*link) for link in sorted(circuit.links)], []
-    for _ in range(RANDOM):
-        drawn: set[Link] = set()
-        for links in sorted(choices, key=len):
-            drawn.add(rng.choice([link for link in links if link not in drawn] or links))
-        draws.append(drawn)
-    return draws
+    # Links between the same layers share one pool, and no two pools share a link.
+    kinds = [(options(a), options(b), a == b) for a, b in sorted(circuit.links)]
+    kinds.sort(key=lambda kind: len(pool(*kind)))
+
+    def draw() -> set[Link]:
+        left = {kind: pool(*kind).copy() for kind in set(kinds)}
+        return {links.pop(rng.randrange(len(links))) for links in map(left.__getitem__, kinds)}
+
+    return [draw() for _ in range(RANDOM)]
 
 
 def random_nodes(judge: Judge, like: list[str]) -> list[list[str]]:
