@@ -128,19 +128,20 @@ def steered(tested, kind="own", points=1.0, trial=0):
 
 
 def test_uj6(rules, study, tested):
+    def uj6(study, rows):
+        return rules["uj6"](study, rows, rules["conditions_of"](study, rows))
+
     def outcome(own):
-        return rules["uj6"](study, own).outcome
+        return uj6(study, own).outcome
 
     own = steered(tested)
     assert outcome(own) == "holds"
     assert outcome(steered(tested, points=-1)) == "differs"
-    assert specificities(rules["uj6"], study, own, steered(tested, points=0.2)) == ["true", "false"]
-    assert (
-        "of the test outputs as scores" in rules["uj6"](study, own.assign(parsed=own.seen)).reason
-    )
+    assert specificities(uj6, study, own, steered(tested, points=0.2)) == ["true", "false"]
+    assert "of the test outputs as scores" in uj6(study, own.assign(parsed=own.seen)).reason
     disordered = own.assign(steered=own.groupby("mode").steered.transform(lambda s: s.array[::-1]))
     assert outcome(disordered) == "inconclusive"
-    assert "disorders the test scores" in rules["uj6"](study, disordered).reason
+    assert "disorders the test scores" in uj6(study, disordered).reason
 
 
 @pytest.mark.parametrize(
