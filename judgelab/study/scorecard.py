@@ -125,6 +125,8 @@ def lessons(card: pd.DataFrame) -> Sentences:
         f"control, {count.get('differs', 0)} contradict one, and {count.get('inconclusive', 0)} "
         "are inconclusive. The others hold, but their control is not clearly behind."
     ]
+    if (card.verdict[card.run.str.startswith("paper")] == "not run").all():
+        paragraphs[0] += " The papers' own judges have not run, so nothing here replicates one."
     for key, paper in PAPERS.items():
         run = card[card.claim.str.startswith(key) & (card.verdict != "not run")]
         for (name, judge), rows in run.groupby(["run", "judge"], sort=False):
@@ -137,10 +139,6 @@ def lessons(card: pd.DataFrame) -> Sentences:
                 parts.append(f"Inconclusive: {', '.join(unsettled)}.")
             parts += _across_seeds(rows[rows.seeds != ""])
             paragraphs.append(" ".join(parts))
-    if (card.verdict[card.run.str.startswith("paper")] == "not run").all():
-        paragraphs.append(
-            "The papers' own judges have not been run, so nothing here replicates one."
-        )
     return say(*paragraphs)
 
 
