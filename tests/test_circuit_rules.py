@@ -12,6 +12,7 @@ from judgelab.circuits import experiments
 from judgelab.circuits.graph import Edge
 from judgelab.study.bootstrap import DRAWS
 from judgelab.study.profiles import load_profile
+from judgelab.study.verdicts import MIN_PAIRS
 
 FORMATS = pd.DataFrame({"format": ["rating", "true-false"], "clean": [5, 1.0], "corrupt": [1, 0.0]})
 PAIRS = jl.load_task_pairs("sentiment")
@@ -249,4 +250,4 @@ def test_sharing_gets_no_verdict_on_a_task_trained_in_both_formats(judge):
 @pytest.mark.parametrize("name", ["laptop", "small", "paper"])
 def test_each_half_of_the_task_is_above_the_gate(name):
     plan = load_profile(name).circuits
-    assert plan.pairs >= 120 and plan.facts * 3 / 4 >= 200
+    assert plan.pairs // 2 > MIN_PAIRS and plan.facts * 3 / 4 >= 200
