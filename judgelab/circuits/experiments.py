@@ -43,10 +43,6 @@ def sized_runs(
     return runs.rename(columns={"circuit": "edges"})[RUN_COLUMNS]
 
 
-def _falls_short(runs: pd.DataFrame) -> bool:
-    return Estimate(recovered(runs)).below(ENOUGH).met
-
-
 def selection(
     judge: Judge, pairs: Pairs, found: Circuit, min_gap: float, pilot: int | None = None
 ) -> pd.DataFrame:
@@ -57,7 +53,8 @@ def selection(
     sizes, tried = growing(1.5, len(found)), dict[int, float]()
     if pilot:
         runs = sized_runs(judge, pairs.sample(pilot), found, sizes[:-1], min_gap)
-        short = {n for n, rows in runs.groupby("edges") if _falls_short(rows)}
+        draws = recovered(runs, "edges")
+        short = {size for size in draws if Estimate(draws[size]).below(ENOUGH).met}
         sizes = [size for size in sizes if size not in short]
     small = [size for size in sizes if size < len(found) / 10]  # these are cheap, and run together
     for step in filter(None, [small, *([size] for size in sizes[len(small) :])]):
