@@ -247,7 +247,7 @@ def test_sharing_gets_no_verdict_on_a_task_trained_in_both_formats(judge):
         assert found == ["holds", *[outcome] * 4]
 
 
-@pytest.mark.parametrize("name", ["laptop", "small", "paper"])
-def test_each_half_of_the_task_is_above_the_gate(name):
+@pytest.mark.parametrize(("name", "least"), [("laptop", 120), ("small", 88), ("paper", 120)])
+def test_each_half_of_the_task_is_above_the_gate(name, least):
     plan = load_profile(name).circuits
-    assert plan.pairs // 2 > MIN_PAIRS and plan.facts * 3 / 4 >= 200
+    assert plan.pairs >= least > 2 * MIN_PAIRS and plan.facts * 3 / 4 >= 200
