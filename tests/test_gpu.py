@@ -144,6 +144,18 @@ def test_a_judge_that_is_set_aside_leaves_its_memory(judge):
     assert judge.fingerprint() == fingerprint
 
 
+@pytest.mark.parametrize("large", [0, 10**12])
+def test_random_weights_are_seeded_and_leave_the_users_generator_alone(judge, monkeypatch, large):
+    monkeypatch.setattr("judgelab.judges.judge.LARGE", large)
+    judge.model.cuda()
+    torch.cuda.manual_seed(7)
+    before = torch.cuda.get_rng_state()
+    first = judge.with_random_weights().fingerprint()
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    torch.manual_seed(8)
+    assert judge.with_random_weights().fingerprint() == first
+
+
 def test_a_judge_is_tuned(tmp_path):
     tuned = jl.tune("tiny", jl.load_pairs().sample(48, 24), out=tmp_path, steps=3)
     assert tuned.model.device.type == "cuda"

@@ -249,8 +249,11 @@ class Judge:
         device = device or self.model.device
         # The host draws the same numbers everywhere, but takes minutes for a large model.
         drawn_on = device if self.model.num_parameters() > LARGE else torch.device("cpu")
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), drawn_on:
-            torch.manual_seed(0)
+        cards = [drawn_on] if drawn_on.type == "cuda" else []
+        with torch.random.fork_rng(devices=cards), drawn_on:
+            torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed every GPU
+            for card in cards:
+                torch.cuda.default_generators[card.index or 0].manual_seed(0)
             model = type(self.model)._from_config(config, dtype=self.model.dtype)
         model = model.to(device).eval().requires_grad_(False)
         return Judge(f"{self.name} with random weights", model, self.tokenizer, self.template)
