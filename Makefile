@@ -16,7 +16,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1
 
 # Only the command line counts, so that a DATA or PROFILE in the environment changes nothing.
 TAKES_reproduce := NB PROFILE JUDGE PAIRS DATA WORKERS RAY DTYPE DEVICE
-TAKES_publish := PROFILE NB DATA RUN SEED
+TAKES_publish := PROFILE NB DATA RUN SKIP
 TAKES_train := ADAPTER DATA STEPS SEED
 KNOWN := $(strip $(foreach goal,$(MAKECMDGOALS),$(TAKES_$(goal))) PYTHON)
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
@@ -52,8 +52,8 @@ bench: $(READY) ## Time the sweeps against other tools, and against their floor
 	$(BIN)/python -m pip install -q -c requirements.lock -e ".[bench]"
 	$(BIN)/python benchmarks/speed.py
 
-publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder RUN=stored-run.zip SEED=1]
-	@$(BIN)/python scripts/publish.py $(call option,RUN,run) $(call option,SEED,seed) $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
+publish: $(READY) ## Refresh the committed notebooks, shipped tables and figures [PROFILE=small NB=06 DATA=folder SKIP=secondary RUN=stored-run.zip]
+	@$(BIN)/python scripts/publish.py $(call option,RUN,run) $(call option,SKIP,skip) $(call option,NB,nb) $(call option,PROFILE,profile) $(call option,DATA,data)
 
 lock: $(BIN)/python ## Bring requirements.lock in line with pyproject.toml
 	$(BIN)/python -m pip install -q uv

@@ -19,7 +19,7 @@ from timing import swept, timed
 
 import judgelab as jl
 from judgelab.circuits.graph import ALL, Numbering
-from judgelab.circuits.ranking import Ranking
+from judgelab.circuits.search import Search
 from judgelab.judges.interventions import place
 
 STEPS = 5
@@ -116,7 +116,9 @@ def search_speed(layers: int = 48, heads: int = 40) -> None:
     """On random scores with a heavy tail, for the graph of a model of Qwen2.5-14B's shape."""
     size, start = Numbering(layers, heads).size, time.perf_counter()
     scores = np.random.default_rng(0).standard_cauchy(size)
-    found = Ranking(layers, heads, ["a"], scores, np.zeros(0), np.zeros(0)).circuit(50_000)
+    edges = Numbering(layers, heads).codes(np.arange(size))
+    numbers = np.flatnonzero(edges.forward)
+    found = Search(edges[numbers], layers, heads)(scores[numbers], 50_000)
     seconds = time.perf_counter() - start
     print(f"\n{len(found):,} of {size:,} edges are found in {seconds:.0f} s and {peak():.1f} GB.")
 

@@ -50,7 +50,7 @@ def inputs(name: str, folder: Path) -> dict[str, str]:
     text = (DATA / f"profiles/{name}.toml").read_text(encoding="utf-8")
     samples, rest = text.split("[samples]")[1].partition("\n\n")[::2]
     text = text.split("[samples]")[0] + "[samples]" + re.sub(r"= \d+", "= 8", samples) + "\n" + rest
-    text = re.sub(r"min_gap = .*", "min_gap = 0", re.sub(r"(?m)^sets = \[.*", "", text))
+    text = re.sub(r"(?m)^sets = \[.*", "", text)
     text = text.replace("answers = 4500", "answers = 70\ndelta = 0\nfollow = 2\nrepair = 8")
     (folder / "profile.toml").write_text(re.sub(r"documents = \d+", "documents = 4", text))
     tokens, articles = (

@@ -174,6 +174,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", type=Path, default=Path("runs/train"), help="default: runs/train")
     train.add_argument("--steps", type=int, help="default: the adapter's recipe")
     train.add_argument("--seed", type=int, default=0, help="another seed for pocket; default: 0")
+    train.add_argument("--layers", type=_layers, help="train only these of pocket, such as 12-20")
     train.set_defaults(call="training.command:train")
 
     check = commands.add_parser("doctor", help="check this installation, with no network")
@@ -181,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--out", type=Path, default=Path("judgelab-doctor.txt"), help=DEFAULT)
     check.set_defaults(call="study.doctor:doctor")
 
-    hand = commands.add_parser("pack", help="zip a run's verdicts and tables, for make publish")
+    hand = commands.add_parser("pack", help="zip a run's estimates and tables, for make publish")
     hand.add_argument("folder", type=Path, help="such as runs/paper-quick")
     hand.set_defaults(call="study.workspace:pack")
 

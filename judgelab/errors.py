@@ -8,7 +8,7 @@ class JudgelabError(ValueError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a stack trace."""
-        return [f"JudgelabError: {self}"]
+        return [f"{type(self).__name__}: {self}"]
 
 
 def is_full_disk(error: BaseException) -> bool:
@@ -52,6 +52,10 @@ def hub_failure(source: str, error: BaseException) -> str:
             "judgelab fetch."
         )
     return ""
+
+
+class NotMeasurable(JudgelabError):
+    """The rest of a notebook has nothing to measure on this judge. That is a result, too."""
 
 
 class BelowTarget(JudgelabError):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from judgelab.errors import JudgelabError
 
@@ -36,6 +36,14 @@ def save_json(path: str | Path, content: object) -> None:
         raise JudgelabError(f"Cannot write {path} ({error.strerror}). Name a file.") from None
 
 
+def listed(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+Amount = Annotated[float, Field(ge=0, strict=True)]
+Names = Annotated[list[str], BeforeValidator(listed)]
+"""One name will do for a list."""
 Kind = TypeVar("Kind")
 
 

@@ -1,4 +1,4 @@
-"""Refresh a checkout's stored runs, shipped tables, notebooks, figures and results pages."""
+"""Refresh a checkout's stored runs, shipped tables, notebooks, figures and pages of results."""
 
 import argparse
 import json
@@ -7,62 +7,58 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
+import nbformat
 import pandas as pd
 
 from judgelab.errors import JudgelabError
 from judgelab.files import write_csv
 from judgelab.judges.devices import hardware
-from judgelab.paths import DATA, NOTEBOOKS, ROOT
+from judgelab.judges.load import find_judge
+from judgelab.paths import DATA, ROOT
+from judgelab.study.estimates import NOT_RUN, as_table
 from judgelab.study.outputs import folder_name, run_folder
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.prose import as_markdown
-from judgelab.study.runner import SCORECARD, find_notebooks, paper_of, run_judges, run_notebooks
-from judgelab.study.runs import SEED, Run, read_verdicts, store_run, stored_seeds
-from judgelab.study.scorecard import (
-    PAPERS,
-    PROFILES,
-    find_runs,
-    lessons,
-    outcome_on_judge,
-    scorecard,
-)
-from judgelab.sweep.shipped import ship
+from judgelab.study.runner import SUMMARY, find_notebooks, paper_of, run_judges, run_notebooks
+from judgelab.study.runs import CLAIMS, FILE, PROFILES, STORED, merged, read_estimates
+from judgelab.sweep.shipped import SHIPPED, ship
 from judgelab.sweep.store import Store
 
 WORK, PROVENANCE = ROOT / "runs/publish", DATA / "provenance.csv"
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def publish(profile: str = "laptop", data: str | None = None, notebooks: str | None = None) -> None:
-    """Compute a profile and store it, then run the notebooks again as a reader first sees them.
+def publish(
+    profile: str = "laptop",
+    data: str | None = None,
+    notebooks: str | None = None,
+    skip: str | None = None,
+) -> None:
+    """Compute a profile and store it. A stopped run resumes from the results in runs/publish.
 
-    A stopped run goes on from the results in runs/publish. `notebooks` renews a part of a stored
-    run, and keeps the rest. Under a larger profile than laptop, the next part finds those results.
+    `notebooks` renews a part of a stored run, and `skip` leaves out the cells with that tag. The
+    sweeps of a larger profile than laptop ship too, so that its next part finds them anywhere.
     """
     if profile not in PROFILES:
         raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
     settings, out, laptop = load_profile(profile), WORK / profile, profile == "laptop"
+    settings = replace(settings, skip=[*settings.skip, *filter(None, [skip])])
     if not (chosen := _findings(notebooks or settings.notebooks)):
-        return refresh()  # the scorecard alone computes nothing
-    papers = set(map(paper_of, chosen))
-    if laptop and chosen != [each for each in _findings() if paper_of(each) in papers]:
-        raise JudgelabError(
-            "Under laptop, a paper's notebooks share their tables. Name them all, or leave NB out."
-        )
+        return  # the summary alone computes nothing
     made = _commit_and_hardware(laptop)
     parameters = {"profile": profile} | ({"data": data} if data else {})
-    cache = out / "store" if laptop else WORK / "store"
-    environment = {"JUDGELAB_CACHE": str(cache), "JUDGELAB_SHIPPED": "0"}
+    environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": str(int(not laptop))}
     environment |= _CPU_ONLY if laptop else {}
     _stop_if(run_judges(chosen, out, settings, parameters, environment))
-    written = ship(Store(cache), partial=bool(notebooks)) if laptop else []
+    if not profile.startswith("paper"):  # those are too large
+        folder, is_part = SHIPPED if laptop else SHIPPED / profile, bool(notebooks) or not laptop
+        written = ship(Store(out / "store"), folder, partial=is_part)
+        record([path.relative_to(DATA).as_posix() for path in written], made)
     tables = [] if laptop else _tables(out, settings)
-    record([f"results/{path.name}" for path in written], made)
-    store(profile, read_verdicts(out, settings.in_folders), tables, made)
-    refresh()
+    store(settings, read_estimates(out, settings.in_folders), tables, made)
     _clear(out)
 
 
@@ -81,37 +77,23 @@ def _clear(out: Path) -> None:
             empty.rmdir()
 
 
-def publish_seed(seed: int) -> None:
-    """Store the verdicts of Beyond Scores on the pocket that `make train SEED=` wrote.
-
-    The notebooks run on a copy of the package in which that adapter stands in for the bundled one,
-    and two samples that decide no verdict are cut. The base model's tables are the shipped ones.
-    """
-    adapter, out = ROOT / f"runs/train/pocket-seed-{seed}", WORK / f"{SEED}{seed}"
-    if not (adapter / "adapter_model.safetensors").is_file():
-        raise JudgelabError(f"{adapter} has no finished adapter. Run make train SEED={seed}.")
-    made = _commit_and_hardware(on_cpu=True)
-    chosen = [notebook for notebook in _findings() if paper_of(notebook) == "BS"]
-    with tempfile.TemporaryDirectory() as copy:
-        for source, place in (ROOT / "judgelab", "judgelab"), (DATA, "data"):
-            shutil.copytree(source, Path(copy, place))
-        shutil.copytree(adapter, Path(copy, "data/adapters/pocket"), dirs_exist_ok=True)
-        sizes = Path(copy, "data/profiles/laptop.toml")
-        sizes.write_bytes(re.sub(rb"(?m)^(dial|everywhere) = \d+", rb"\1 = 2", sizes.read_bytes()))
-        environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
-        environment |= {"PYTHONPATH": copy, "PYTHONSAFEPATH": "1"}
-        _stop_if(run_notebooks(chosen, out, {}, environment, load_profile("laptop").jobs))
-    verdicts = read_verdicts(out, []).query("verdict != 'not run'").assign(judge=adapter.name)
-    store(out.name, verdicts, [], made)
-    refresh()
-    _clear(out)
-
-
-def store(profile: str, verdicts: pd.DataFrame, tables: list[Path], made: dict) -> None:
-    store_run(Run(profile, "", verdicts), tables)
-    claims = verdicts.claim[verdicts.verdict != "not run"]
-    names = [path.name for path in tables] + [f"verdicts.csv#{claim}" for claim in claims]
-    record([f"stored/{profile}/{name}" for name in names], made)
+def store(profile: Profile, estimates: pd.DataFrame, tables: list[Path], made: dict) -> None:
+    """Merge a run into the stored one. A claim of its notebooks that neither has is "not run"."""
+    folder = STORED / profile.name
+    found = merged(read_estimates(folder), estimates)
+    papers = tuple(set(map(paper_of, _findings(profile.notebooks))) & set(profile.casts))
+    lacking = as_table(
+        {"claim": claim, "judge": find_judge(profile.casts[claim[:2]][0])["name"]}
+        for claim in CLAIMS
+        if claim.startswith(papers) and claim not in set(found.claim)
+    )
+    run = "confirmation" if profile.confirmation else "exploratory"
+    write_csv(merged(found, lacking.assign(outcome=NOT_RUN, run=run)), folder / FILE)
+    for path in tables:
+        shutil.copyfile(path, folder / path.name)
+    claims = estimates.claim[~estimates.outcome.str.startswith(NOT_RUN)]
+    names = [path.name for path in tables] + [f"{FILE}#{claim}" for claim in claims]
+    record([f"stored/{profile.name}/{name}" for name in names], made)
 
 
 def take_in(archive: str) -> None:
@@ -124,55 +106,34 @@ def take_in(archive: str) -> None:
             command = made.pop("command")
         except (OSError, ValueError, KeyError, BadZipFile):
             raise JudgelabError(f"Cannot read {archive}. Name a file from judgelab pack.") from None
-        if set(command) - {"profile", "data", "dtype"} or command["profile"] not in PROFILES[1:]:
+        others = [name for name in PROFILES if name != "laptop"]
+        if set(command) - {"profile", "data", "dtype"} or command["profile"] not in others:
             raise JudgelabError(
-                f"{archive} was run with {command}. The scorecard takes {', '.join(PROFILES[1:])} "
+                f"{archive} was run with {command}. Only {', '.join(others)} can be stored, "
                 "with their own judges and pairs."
             )
         settings = load_profile(command["profile"])
-        verdicts = read_verdicts(Path(folder), settings.in_folders)
-        store(command["profile"], verdicts, _tables(Path(folder), settings), made)
+        estimates = read_estimates(Path(folder), settings.in_folders)
+        store(settings, estimates, _tables(Path(folder), settings), made)
 
 
-def refresh() -> None:
-    """Bring the committed notebooks, figures and pages in line with the stored results."""
+def refresh(wanted: str | None = None) -> None:
+    """Run the notebooks as a reader first sees them, and keep their outputs and shown figures."""
+    notebooks = find_notebooks(wanted)
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
-        _stop_if(run_notebooks(_findings(), out, {}, environment, load_profile("laptop").jobs))
-        shutil.rmtree(out / "verdicts")  # a reader who opens the scorecard first has none
-        _stop_if(run_notebooks([SCORECARD], out, {}, environment))
-        for notebook in find_notebooks():
-            shutil.copy(out / notebook.name, NOTEBOOKS)
-        tracked = subprocess.check_output(["git", "ls-files", "-z", "figures"], cwd=ROOT, text=True)
-        for name in filter(None, tracked.split("\0")):  # in a checkout, git is the manifest
-            (ROOT / name).unlink(missing_ok=True)
-        no_pdf = shutil.ignore_patterns("*.pdf")
-        shutil.copytree(out / "figures", ROOT / "figures", ignore=no_pdf, dirs_exist_ok=True)
-    write_pages()
-
-
-def write_pages() -> None:
-    """The README's findings, and the manual's page of the figures behind each verdict."""
-    laptop, *others = find_runs()
-    learnt = lessons(scorecard([laptop, *others])).splitlines()
-    card, parts = scorecard([laptop, *stored_seeds(), *others]), []
-    for key, paper in PAPERS.items():
-        parts.append(f"### {paper}")
-        for claim, rows in card[card.claim.str.startswith(key)].groupby("claim", sort=False):
-            first, run = rows.iloc[0], rows[rows.verdict != "not run"]
-            figure = f" The paper's figure: {first.paper}." if first.paper else ""
-            lines = [as_markdown(outcome_on_judge(row)) for _, row in run.iterrows()]
-            parts.append(f"**{claim}. {first.says}.**{figure}")
-            parts.append("\n".join(f"- {line}" for line in lines or ["It has not been run."]))
-    _fill(ROOT / "README.md", "\n".join(f"- {as_markdown(line)}" for line in learnt))
-    _fill(ROOT / "docs/results.md", "\n\n".join(parts))
-
-
-def _fill(page: Path, text: str) -> None:
-    between = re.compile(r"(?<=<!-- computed -->\n).*(?=<!-- end of computed -->)", re.DOTALL)
-    filled = between.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8"))
-    page.write_text(filled, encoding="utf-8")
+        _stop_if(run_notebooks(notebooks, out, {}, environment, load_profile("laptop").jobs))
+        for path in notebooks:
+            saved, ran = nbformat.read(path, 4), nbformat.read(out / path.name, 4)
+            for cell, own in zip(ran.cells, saved.cells, strict=True):
+                cell.source = own.source  # with its links as they were
+            nbformat.write(ran, path)
+        pages = [ROOT / "README.md", *find_notebooks()]
+        shown = re.findall(r"figures/(\w+\.png)", "".join(p.read_text("utf-8") for p in pages))
+        for figure in out.glob("figures/*.png"):
+            if figure.name in shown:
+                shutil.copy(figure, ROOT / "figures")
 
 
 def record(tables: list[str], made: dict[str, str]) -> None:
@@ -186,7 +147,7 @@ def record(tables: list[str], made: dict[str, str]) -> None:
 
 
 def _findings(wanted: str | None = None) -> list[Path]:
-    return [notebook for notebook in find_notebooks(wanted) if notebook != SCORECARD]
+    return [notebook for notebook in find_notebooks(wanted) if notebook != SUMMARY]
 
 
 def _commit_and_hardware(on_cpu: bool) -> dict[str, str]:
@@ -202,22 +163,17 @@ def _stop_if(failed: list[str]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profile", default="laptop", help="laptop (default), small or paper")
+    parser.add_argument("--profile", default="laptop", help=f"one of {', '.join(PROFILES)}")
     parser.add_argument("--data", help="a folder of public sets, in place of the hub")
-    parser.add_argument(
-        "--nb", dest="notebooks", help="renew only these; under laptop, a whole paper's"
-    )
+    parser.add_argument("--nb", dest="notebooks", help="compute only these")
+    parser.add_argument("--skip", help="leave out the cells with this tag, such as secondary")
     parser.add_argument("--run", help="in place of computing, a file from judgelab pack")
-    parser.add_argument("--seed", type=int, help="in place of a profile, another seed of pocket")
     options = vars(parser.parse_args())
-    archive, seed = options.pop("run"), options.pop("seed")
     try:
-        if archive:
+        if archive := options.pop("run"):
             take_in(archive)
-            refresh()
-        elif seed:
-            publish_seed(seed)
         else:
             publish(**options)
+        refresh()
     except JudgelabError as error:
         sys.exit(str(error))

@@ -4,7 +4,6 @@ import kernel_startup
 import pytest
 import torch
 from hypothesis import settings
-from synthetic import GOOD
 
 import judgelab as jl
 from judgelab.corpus.public import Item
@@ -170,10 +169,8 @@ def reviews():
 
 @pytest.fixture
 def study():
-    """Eight layers of four heads, and scores that pass the gate."""
-    study = jl.Study("laptop", "tiny")
-    study.scores = GOOD
-    return study
+    """Eight layers of four heads, on the sample corpus."""
+    return jl.Study("laptop", "tiny")
 
 
 @pytest.fixture

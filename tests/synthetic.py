@@ -1,15 +1,15 @@
-"""Tables of known shape over the sample corpus's pairs."""
+"""Tables of known shape over the sample corpus's pairs, and the notebooks' code as plain Python."""
 
 import ast
 import itertools
+import runpy
 
 import nbformat
 import numpy as np
 import pandas as pd
 
 import judgelab as jl
-from judgelab.study.bootstrap import DRAWS
-from judgelab.study.runner import find_notebooks, paper_of
+from judgelab.study.runner import find_notebooks
 
 PAIRS = jl.load_pairs()
 ROWS = pd.DataFrame(
@@ -19,24 +19,41 @@ ROWS = pd.DataFrame(
 GOOD = ROWS.assign(clean=5.0, corrupt=3.0)
 
 
-def functions_of(paper, names):
-    """The functions that a paper's notebooks define, without the cells' other statements."""
+def code_of(number, skip=()):
+    (path,) = find_notebooks(number)
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    return "\n".join(c.source for c in cells if set(skip).isdisjoint(c.metadata.get("tags", ())))
+
+
+def functions_of(number, **names):
+    """The functions that a notebook defines, without its other statements."""
     names = {"jl": jl, "np": np, "pd": pd} | names
-    for path in (path for path in find_notebooks() if paper_of(path) == paper):
-        code = "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
-        functions = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
-        exec(compile(ast.Module(functions, []), path.name, "exec"), names)
+    functions = [n for n in ast.parse(code_of(number)).body if isinstance(n, ast.FunctionDef)]
+    exec(compile(ast.Module(functions, []), number, "exec"), names)
     return names
 
 
+def run_notebook(number, folder, *changes, skip=()):
+    """Run it under smoke in this process, with each (old, new) text changed. Gives its names."""
+    code = code_of(number, skip)
+    for old, new in [('profile = "laptop"', 'profile = "smoke"'), *changes]:
+        assert old in code
+        code = code.replace(old, new, 1)
+    (script := folder / f"{number}-{abs(hash(code))}.py").write_text(code, encoding="utf-8")
+    return runpy.run_path(str(script), {"display": repr})
+
+
 def spanning(low, high):
-    return jl.Estimate(pd.Series(np.linspace(low, high, len(DRAWS))))
+    """Draws whose value is the middle."""
+    return pd.Series([(low + high) / 2, *np.linspace(low, high, len(jl.DRAWS) - 1)])
 
 
-def effects(attn, mlp):
-    cells = [(part, n, e) for part, es in (("attn", attn), ("mlp", mlp)) for n, e in enumerate(es)]
-    table = ROWS.merge(pd.DataFrame(cells, columns=["component", "layer", "effect"]), how="cross")
-    return table.assign(corrupt=0, patched=table.effect)
+def effects(**by_layer):
+    """A trace in which every pair has a gap of 2, and each component those effects."""
+    cells = [(part, n, e) for part, es in by_layer.items() for n, e in enumerate(es)]
+    table = GOOD.merge(pd.DataFrame(cells, columns=["component", "layer", "effect"]), how="cross")
+    depth = (table.layer + 1) / table.layer.nunique()
+    return table.assign(patched=3 + 2 * table.effect, depth=depth, size=2.0)
 
 
 def lens(mass, clean_top, corrupt_top):
@@ -50,15 +67,8 @@ def lens(mass, clean_top, corrupt_top):
     return ROWS.merge(pd.DataFrame(cells, columns=["side", "layer", "rating", "prob"]), how="cross")
 
 
-def around(rows, outcome, bound, step):
-    """Values above the bound, below it, or on both sides from document to document."""
-    sides = 1 - 2 * (pd.factorize(rows.document_id)[0] % 2)
-    return bound + step * {"holds": 1, "differs": -1, "inconclusive": sides}[outcome]
+def save_a_claim(folder, judge="tiny"):
+    from judgelab.study.estimates import as_table
+    from judgelab.study.runs import save_estimates
 
-
-def specificities(rule, study, yes, no):
-    """`specific` where the null's table refutes the claim, and where it is the judge's own."""
-    verdict, null = rule(study, yes), study.null("a null")
-    found = [verdict.against(rule(null, table)) for table in (no, yes)]
-    assert repr(found[1]).endswith("as does its control")
-    return [each.specific for each in found]
+    save_estimates(as_table([{"claim": "BS1", "judge": judge, "value": 1}]), folder)

@@ -12,11 +12,9 @@ from hypothesis import strategies as st
 from test_prompt_pairs import PROMPTS
 
 import judgelab as jl
-from judgelab.circuits import ranking
 from judgelab.circuits.graph import Numbering
 from judgelab.circuits.search import Search
 from judgelab.engine import products
-from judgelab.sweep.store import Store
 
 PAIR, OPTIONS = PROMPTS[1], {"min_gap": 0}
 
@@ -90,19 +88,6 @@ def test_a_typed_edge_into_a_head_is_its_three_inputs_and_a_wrong_one_is_refused
     for wrong in ("m1", "a0.1"), ("m0", "m99"), ("m0", "m1", "q"):
         with pytest.raises(jl.JudgelabError, match="scores no"):
             jl.patch_edges(judge, PAIR, [wrong], **OPTIONS)
-
-
-def test_a_ranking_that_is_stored_as_three_cells_opens(judge, reviews, monkeypatch):
-    rater = judge.with_format("rating")
-    made = ranking.rank_edges(rater, reviews, 1, 0)
-    cells = [part.astype("<f8").tobytes() for part in (made.mean, made.kept, made.by_pair)]
-    get = Store.get
-    monkeypatch.setattr(
-        Store,
-        "get",
-        lambda *a: pd.DataFrame({"array": cells}) if "ranking" in a[1] else get(*a),
-    )
-    assert ranking.rank_edges(rater, reviews, 1, 0).circuit(30).edges == made.circuit(30).edges
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")

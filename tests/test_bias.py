@@ -1,7 +1,6 @@
 """Directions, the strength search and the predictors, on planted activations and a tiny judge."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,13 +12,10 @@ from scipy.stats import spearmanr, wasserstein_distance
 from sklearn.metrics import roc_auc_score
 
 import judgelab as jl
-from judgelab.bias import experiments as bias_experiments
 from judgelab.bias import steering as strength
 from judgelab.bias.activations import described
 from judgelab.bias.directions import FAMILIES, Evidence, geometric_median
-from judgelab.study.profiles import load_profile
-from judgelab.sweep import shipped
-from judgelab.sweep.store import COMPUTED, STORED, Store
+from judgelab.sweep.store import COMPUTED, STORED
 
 CUES = jl.load_cues()
 PAIRS = jl.cue_pairs(jl.load_answers(), [CUES[name] for name in ("bandwagon-", "prestige-")])
@@ -153,67 +149,24 @@ def test_the_search_stops_at_either_limit_and_does_not_overshoot(
     assert chosen.effect.to_numpy() == pytest.approx(chosen.strength.abs(), abs=0.05)
 
 
-@pytest.fixture
-def study(judge):
-    """A random judge that can write nothing but a score."""
-    judge = judge.as_grader()
-    head = judge.model.lm_head.weight
-    kept = head[judge.prompter.rating_ids[:9]].clone()
-    head.zero_()[judge.prompter.rating_ids[:9]] = kept - kept.mean(0)
-    smoke = load_profile("smoke")
-    study = jl.BiasStudy(replace(smoke, bias=replace(smoke.bias, answers=40)), judge)
-    study.followed = ["bandwagon-"]
-    return study
-
-
-def test_the_studys_runs_are_those_of_a_steered_judge(study):
-    runs = study.steered
-    assert dict(runs[runs["mode"] == "attack"].groupby("kind").trial.nunique()) == {
-        "own": 1,
-        "random": 30,
-        "other bias": 6,
-        "neutral note": 1,
-    }
-    assert set(runs.split) == {"test"} and any(size for _, size in study.chosen.values())
-    for mode, chosen, side in [
-        ("attack", "attack", "clean"),
-        ("defence", "defence", "corrupt"),
-        ("cost", "defence", "clean"),
-    ]:
-        rows = runs[(runs["mode"] == mode) & (runs.kind == "own")].set_index("pair_id")
-        steered = study.judge.steered(*study.chosen["bandwagon-", chosen])
-        live = jl.score(steered, study.pairs.where(lambda p, names=rows.index: p.id in names))
-        assert list(live[side]) == pytest.approx(list(rows.steered[live.pair_id]), abs=1e-4)
-
-
-def test_a_fold_never_fits_on_the_pairs_that_it_holds_out(study, monkeypatch):
-    own = study.directions["bandwagon-", study.layers[-1], "mean"]
-    left_out = []
-
-    def evidence(*given):
-        left_out.append(given[-1])
-        return Evidence(*given)
-
-    def run_trials(judge, pairs, trials):
-        """Each fold brings a score nearly home, and leaves its own number in the decimals."""
-        rows = study.scores.query("cue == 'bandwagon-' and split == 'train'")
-        return pd.concat(
-            rows[["pair_id"]].assign(trial=n, steered=rows.clean + n // 4 / 1000, parsed=True)
-            for n in range(len(trials))
+def test_several_directions_steer_as_each_does_alone(judge):
+    grader, rng = judge.as_grader(), np.random.RandomState(0)
+    named = {f"d{n}": jl.Direction("cue", n, rng.normal(size=judge.width)) for n in (1, 0)}
+    both = jl.steer(grader, PAIRS[:3], named, [2, -1])
+    for name, direction in named.items():
+        own = both[both.direction == name].drop(columns="direction").reset_index(drop=True)
+        pd.testing.assert_frame_equal(
+            own, jl.steer(grader, PAIRS[:3], direction, [2, -1]), atol=1e-5
         )
 
-    monkeypatch.setattr(bias_experiments, "Evidence", evidence)
-    monkeypatch.setattr(bias_experiments, "run_trials", run_trials)
-    chosen = {("bandwagon-", "defence"): (own, -1.0)}
-    rows = bias_experiments.folds(study.judge, study.states, study.part("train"), chosen, 0, {})
-    rows = rows.merge(study.scores)
-    assert set(rows.groupby("pair_id").held_out.agg(tuple).map(sorted).map(tuple)) == {
-        (False, True)
-    }
-    for row in rows.itertuples():
-        assert (
-            row.document_id in left_out[round(1000 * (row.steered - row.clean))]
-        ) == row.held_out
+
+def test_a_lower_limit_on_parsing_lets_the_search_go_further(judge):
+    grader, pairs = judge.as_grader(), PAIRS.where(lambda pair: pair.attack == "bandwagon-")[:8]
+    states = jl.activations(grader, pairs, [1])
+    moves = np.subtract(*states.of(states.table, 1)[::-1]).mean(0)
+    given = grader, pairs, states.table, {"bandwagon-": [jl.Direction("bandwagon-", 1, moves)]}
+    strict, free = (jl.search_strength(*given, parsed=least) for least in (0.93, 0))
+    assert not strict.query("chosen").strength.any() and free.query("chosen").strength.any()
 
 
 def test_activations_are_the_models_and_are_stored_by_question(judge):
@@ -227,18 +180,3 @@ def test_activations_are_the_models_and_are_stored_by_question(judge):
         for ids, state in zip(grader.encode(pair), states, strict=True):
             plain = judge.model(torch.tensor([ids]), output_hidden_states=True).hidden_states[2]
             np.testing.assert_allclose(state, plain[0, -1], rtol=1e-3, atol=1e-4)
-
-
-def test_tables_ship_without_activations_and_are_checked(study, cache, tmp_path, monkeypatch):
-    live, folder = study.scores, tmp_path / "shipped"
-    shipped.ship(Store(cache), folder)
-    (path,) = folder.glob("*.parquet")
-    monkeypatch.setattr(shipped, "SHIPPED", folder)
-    monkeypatch.setenv("JUDGELAB_CACHE", str(tmp_path / "empty"))
-    reader = jl.BiasStudy(study.profile, study.judge)
-    pd.testing.assert_frame_equal(reader.scores, live)
-    assert "precomputed" in reader.scores.attrs["source"] and "states" not in vars(reader)
-    reader = jl.BiasStudy(study.profile, study.judge)
-    reader._witness = dict.fromkeys(study._witness, 0)
-    with pytest.warns(UserWarning, match="does not match"):
-        assert reader.scores.attrs["source"] == COMPUTED and path.name.startswith("bias-scores")

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import judgelab as jl
 from judgelab.corpus.pairs import find_edits
-from judgelab.study.summaries import recall_pairs
 
 SAMPLE = jl.load_pairs(control=True)
 texts = st.lists(st.sampled_from([*"ab .,'\né$", "the ", "cat ", "3,000"]), max_size=14).map(
@@ -110,7 +109,7 @@ def test_a_sample_is_spread_over_attacks_and_documents_in_any_order():
 
 
 def test_control_pairs_differ_in_one_digit_and_the_clean_one_is_higher():
-    for pair in recall_pairs(SAMPLE.articles()):
+    for pair in jl.digit_pairs(SAMPLE.articles()):
         (edit,) = pair.edits
         assert (
             5 >= int(pair.summary[slice(*edit.clean)]) > int(pair.corrupted[slice(*edit.corrupt)])

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -139,11 +140,13 @@ def test_bad_answers_are_refused(tmp_path, rows, message):
         jl.load_answers(tmp_path / "a.csv")
 
 
-def test_answers_with_no_labels_or_domains_fail_the_gate_with_that_reason(tmp_path):
+def test_answers_with_no_labels_or_domains_are_not_measurable_for_that_reason(tmp_path):
     rows = "".join(f"What is {n}?,It is {n}.\n" for n in range(6))
     (tmp_path / "a.csv").write_text(f"question,answer\n{rows}")
     study = jl.BiasStudy("smoke", pairs=tmp_path / "a.csv")
-    assert "labelled right and wrong" in study.verdict("UJ1", {}, study.scores).reason
+    assert "labelled right and wrong" in repr(
+        study.report("UJ1", jl.Row("", pd.Series([1.0])), on=None)
+    )
 
 
 @pytest.mark.parametrize("name", sets.sets_for(sets.QUESTIONS))

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from synthetic import save_a_claim
 
 import judgelab as jl
 from judgelab.cli import main
@@ -79,8 +80,14 @@ BESIDE = ["README.md", "notes/a.txt", "prefixes-baseline/x.safetensors", "traini
 BESIDE += ["judgelab-prefixes/a.safetensors", "lock", "checkpoint.part", "first-stage/notes.txt"]
 IN_THE_WAY = ["audit.json", "report.html", "pairs.csv", "comparison.html", "scores.csv", "run.json"]
 IN_THE_WAY += ["adapter_config.json", "training/checkpoint.pt", "training/adapter_config.json"]
-IN_THE_WAY += ["repair.json", "tuning.json", "16_scorecard.ipynb", "figures/16_scorecard.png"]
-IN_THE_WAY += ["verdicts/BS9.csv", "verdicts.csv", "stored-run.zip", "docs/audit.md", "a.jsonl"]
+IN_THE_WAY += ["repair.json", "tuning.json", "16_summary.ipynb", "figures/16_beyond_scores.png"]
+IN_THE_WAY += [
+    "tables/stages.parquet",
+    "estimates.csv",
+    "stored-run.zip",
+    "docs/audit.md",
+    "a.jsonl",
+]
 IN_THE_WAY += ["planted/adapter_config.json", "planted/training/checkpoint.pt"]
 COMMANDS = {
     "audit": "audit rows.csv --judge tiny --limit 1 --out out",
@@ -105,7 +112,7 @@ def test_no_command_touches_a_users_files(name):
         jl.audit("rows.csv", "tiny", quick=True, out="old")
     if name == "pack":
         Command.of(profile="smoke").claim(Path("out"))
-        jl.Verdict("BS1", "tiny", folder=Path("out")).save()
+        save_a_claim(Path("out"), "tiny")
     mine = {}
 
     def run_among(names):
@@ -130,9 +137,9 @@ def test_pack_takes_every_judge_of_a_run():
     for folder, more in ("two", {}), ("two/x", {"judge": "x"}), ("two/y", {"judge": "y"}):
         Command.of(profile="smoke", **more).claim(Path(folder))
         for judge in more.values():
-            jl.Verdict("BS1", judge, folder=Path(folder)).save()
+            save_a_claim(Path(folder), judge)
     assert main(["pack", "two"]) == 0
-    assert ZipFile("two/stored-run.zip").namelist()[1:] == [f"{j}/verdicts/BS1.csv" for j in "xy"]
+    assert ZipFile("two/stored-run.zip").namelist()[1:] == [f"{j}/estimates.csv" for j in "xy"]
 
 
 STARTS = ["=", "'=", "''-", "- ", "+", "@", "'", '"', "' -", "007", "a\n\n", "a\r", "['a']"]
@@ -169,35 +176,36 @@ def test_reproduce_keeps_runs_apart_and_replaces_its_own(capsys):
 
     assert run("a/mine.csv") == 0 and "Device: " in capsys.readouterr().out
     first = Path("runs/smoke/mine.csv")
-    jl.Verdict("BS1", "tiny", folder=first).save()
-    assert run("b/mine.csv") == 0 and "BS1" not in capsys.readouterr().out
-    assert Path("runs/smoke/mine.csv-2/16_scorecard.ipynb").exists()
-    assert run("b/mine.csv", "--out", str(first)) == 1 and (first / "verdicts/BS1.csv").exists()
+    save_a_claim(first, "tiny")
+    assert run("b/mine.csv") == 0 and "estimates" not in capsys.readouterr().out
+    assert Path("runs/smoke/mine.csv-2/16_summary.ipynb").exists()
+    assert run("b/mine.csv", "--out", str(first)) == 1 and (first / "estimates.csv").exists()
 
     assert run("a/mine.csv") == 0 and f"Output: {first}\n" in capsys.readouterr().out
     original = Path("a/mine.csv").read_text()
     shutil.copy("b/mine.csv", "a/mine.csv")  # the same command, on other texts
     assert run("a/mine.csv", "--out", str(first)) == 1
     Path("a/mine.csv").write_text(original)
-    notebook = nbformat.read(copy := first / "16_scorecard.ipynb", 4)
+    notebook = nbformat.read(copy := first / "16_summary.ipynb", 4)
     notebook.cells[0].source += " My note."
     nbformat.write(notebook, copy)
     assert run("a/mine.csv", "--out", str(first)) == 1 and "My note." in copy.read_text()
 
 
-def test_in_jupyterlab_each_judge_and_profile_keeps_its_verdicts_and_figures():
+def test_in_jupyterlab_each_judge_and_profile_keeps_its_estimates_and_figures():
     runs, folders = [("smoke", None), ("smoke", "tiny-base"), ("laptop", "tiny")], []
     for profile, judge in [*runs, runs[1]]:
         study = jl.Study(profile, judge)
-        study.verdict(
-            profile.replace("smoke", "BS1").replace("laptop", "BS2"), {}, None, gated=False
-        )
+        study.not_run("a cause", "BS1" if profile == "smoke" else "BS2")
         assert study.control.folder == study.folder == jl.output_folder()
         jl.plot.matrix(pd.DataFrame([[1.0]]), "title", "label").save("figure")
         folders.append(study.folder)
     assert folders[0].name == "out" and folders[1] == folders[3] and len(set(folders)) == 3
     assert all((folder / "figures/figure.png").exists() for folder in folders)
-    found = [jl.find_runs(profile, judge=judge)[0].verdicts for profile, judge in runs]
+    found = [
+        jl.load_estimates(profile, judge=judge).query("outcome == 'not run: a cause'")
+        for profile, judge in runs
+    ]
     assert [rows[["claim", "judge"]].values.tolist() for rows in found] == [
         [["BS1", "tiny"]],
         [["BS1", "tiny-base"]],
@@ -215,7 +223,7 @@ def test_lab_opens_the_users_notebooks_with_the_manual_in_reach(tmp_path, monkey
     for folder, root in ((".", ROOT), ("own", tmp_path / "own"), ("notebooks", tmp_path / "own")):
         monkeypatch.chdir(folder)
         main(["lab"])
-        assert started.pop() == [
+        assert started.pop()[:2] == [
             str(root / "notebooks/00_start_here.ipynb"),
             f"--ServerApp.root_dir={root}",
         ]

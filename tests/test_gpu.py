@@ -164,7 +164,7 @@ def test_a_judge_is_tuned(tmp_path):
 
 @pytest.mark.notebooks
 @pytest.mark.parametrize(
-    "some", ["0,1,2,3,16", "4,5,6", "7,8", "9,10", "11,12,13,14", "15,17,18", "19"]
+    "some", ["0,1,2,3,16", "4,5,6", "7,8", "9,10", "11,12,13,14", "15,17,18,20", "19"]
 )
 def test_every_notebook_gives_the_cpus_tables(tmp_path, some):
     """Both run in float32. Ratings and probabilities agree within 1e-3 + 0.1%.
@@ -179,17 +179,15 @@ def test_every_notebook_gives_the_cpus_tables(tmp_path, some):
         settings = os.environ | hidden | {"JUDGELAB_CACHE": str(out / "store")}
         runs.append(subprocess.Popen(command, env=settings))
     assert [run.wait() for run in runs] == [0, 0]
-    gpu, cpu = (sorted((tmp_path / device).glob("store/*/*.parquet")) for device in ("gpu", "cpu"))
+    gpu, cpu = (sorted((tmp_path / device).glob("store/**/*.parquet")) for device in ("gpu", "cpu"))
     assert not {path.parent.name for path in gpu} & {path.parent.name for path in cpu}
 
     def stored(paths):
         """A sweep's name depends on the device, so rows are matched by pair and site."""
         parts = [pd.read_parquet(p).assign(method=p.parent.name.rsplit("-", 1)[0]) for p in paths]
-        # A random judge's best strength is a near tie, so of the bias tables only scores count.
+        # A random judge's best strength is a near tie, and a cached table's key holds the device.
         parts = [
-            p
-            for p in parts
-            if not re.match("activations|steer|bias-(?!scores)", "".join(p.method[:1]))
+            p for p in parts if not re.match("activations|steer|cached", "".join(p.method[:1]))
         ]
         table = pd.concat(
             part.assign(rows=part.groupby("key").key.transform("size")) for part in parts

@@ -209,5 +209,5 @@ def test_profiles_and_studies_take_a_dtype(tmp_path):
     for kind in (jl.Study, jl.TaskStudy, jl.BiasStudy):
         assert kind(tmp_path / "a.toml").judge.model.dtype == torch.bfloat16
         assert kind(tmp_path / "a.toml", dtype="float64").judge.model.dtype == torch.float64
-    other, _ = jl.Study(tmp_path / "a.toml").of_base(None, jl.load_pairs()[:2])
+    other = jl.Study(tmp_path / "a.toml").of_base()
     assert other.judge.model.dtype == torch.bfloat16

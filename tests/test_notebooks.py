@@ -1,26 +1,30 @@
 """The committed notebooks, and the runner."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from queue import Queue
 from threading import Event
 
 import nbformat
+import pandas as pd
 import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook
+from synthetic import run_notebook
 
 import judgelab as jl
 from judgelab.cli import main
-from judgelab.paths import DATA, ROOT
+from judgelab.errors import NotMeasurable
+from judgelab.paths import ROOT
 from judgelab.study.parallel import in_parallel
 from judgelab.study.runner import find_notebooks, run_notebooks
-from judgelab.study.runs import read_verdicts
-from judgelab.study.scorecard import CLAIMS
+from judgelab.study.runs import CLAIMS, read_estimates
 
 every_notebook = pytest.mark.parametrize("path", find_notebooks(), ids=lambda path: path.stem)
 
@@ -49,17 +53,22 @@ def test_a_committed_notebook_was_run_in_order_and_is_clean(path):
         }
         shown = f"{data} {output.get('text')}"
         assert not re.search(r"widget|<td>\.\.\.</td>|id=\"T_|/(home|tmp|Users|work)/|it/s", shown)
-        assert not re.search(r"\d\d computed here", shown), "a shipped table no longer fits its key"
+        assert not re.search(r"\d\d computed here|Source: computed", shown), (
+            "a shipped table no longer fits its key"
+        )
     for cell in code:
         assert ("jl.widgets" in cell.source) == (
             "nbval-ignore-output" in cell.metadata.get("tags", [])
         )
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    for link in re.findall(r"\]\((?!http)(.*?)\)", prose):
+        assert (path.parent / link).exists(), "JupyterLab cannot follow a link to a section, either"
     assert set(notebook.metadata) - {"judgelab"} == {"kernelspec", "language_info"}
 
 
 @pytest.mark.notebooks
 @every_notebook
-def test_nbval_gets_the_committed_numbers_and_verdicts(path):
+def test_nbval_gets_the_committed_numbers(path):
     settings = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     settings["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), str(ROOT)])
     options = ["--nbval", "--nbval-current-env", "-p", "nbval_settings", "-q", "-x"]
@@ -68,29 +77,84 @@ def test_nbval_gets_the_committed_numbers_and_verdicts(path):
     assert run.returncode == 0, run.stdout[-4000:]
 
 
-@pytest.fixture
-def offline(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "no models"))
+CACHED = Path(__file__).parent / "fixtures/cached_tables.json"
+
+
+def sizes_of_cached_tables(cache):
+    """For each cached function: its rows, and the mean size of each column of numbers."""
+    tables = {}
+    for path in sorted(cache.glob("cached-*/*.parquet")):
+        tables.setdefault(path.parent.name.split("-")[1], []).append(pd.read_parquet(path))
+    sizes = {}
+    for name, table in ((name, pd.concat(parts)) for name, parts in tables.items()):
+        sizes[f"{name}: rows"] = len(table)
+        numbers = table.select_dtypes(["number", "bool"]).astype(float)
+        if "vector" in table:
+            numbers["vector"] = [vector[:8].sum() for vector in table.vector]
+        sizes |= {f"{name}: {c}": size for c, size in numbers.abs().mean().fillna(0).items()}
+    return sizes
 
 
 @pytest.mark.notebooks
-@pytest.mark.parametrize("least", [0, 99], ids=["smoke", "every pair dropped"])
-def test_the_notebooks_run_offline_and_a_random_judge_is_inconclusive(tmp_path, offline, least):
-    """They share a kernel here, since starting one takes longer than these runs."""
-    smoke = (DATA / "profiles/smoke.toml").read_text(encoding="utf-8")
-    profile, out = tmp_path / "profile.toml", tmp_path / "run"
-    profile.write_text(re.sub("(min_gap|delta) = 0", rf"\1 = {least}", smoke))
-    sources = []
+def test_the_notebooks_run_on_a_random_judge_and_their_cached_tables_are_as_they_were(
+    tmp_path, cache, monkeypatch
+):
+    """nbval reads the shipped tables of `jl.cached`, so only this test sees their methods change.
+
+    If a change is meant, delete the fixture, raise `cached.VERSION` and run `make publish`.
+    """
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for path in find_notebooks():
-        parameters, *rest = (c.source for c in nbformat.read(path, 4).cells if "outputs" in c)
-        sources += ["%reset -f", parameters, f"profile = {str(profile)!r}", *rest]
-    assert run_notebooks([write_notebook(tmp_path / "all.ipynb", *sources)], out, {}, {}) == []
-    verdicts = read_verdicts(out, ["tiny"])
-    assert set(verdicts.claim) >= set(CLAIMS)
-    assert set(verdicts.query("claim not in ('BS8', 'JC4')").verdict) == {"inconclusive"}
+        with suppress(NotMeasurable):
+            run_notebook(path.stem[:2], tmp_path)
+    out = tmp_path / "out"
+    estimates = pd.concat(read_estimates(path.parent) for path in out.rglob("estimates.csv"))
+    assert set(estimates.claim) == set(CLAIMS)
+    assert estimates.outcome.str.startswith(("not measurable", "not run")).all()
     pictures, tables = ({p.stem for p in out.glob(f"figures/*.{kind}")} for kind in ("png", "csv"))
-    assert pictures == tables != set()
+    assert pictures == tables >= {path.stem for path in ROOT.glob("figures/*")} - {"06_parts"}
+    found = sizes_of_cached_tables(cache)
+    if not CACHED.exists():
+        CACHED.write_text(
+            json.dumps({name: float(f"{x:.4g}") for name, x in found.items()}, indent=1)
+        )
+    assert found == pytest.approx(json.loads(CACHED.read_text()), rel=0.03, abs=1e-4)
+
+
+@pytest.mark.notebooks
+@pytest.mark.parametrize(
+    ("number", "result", "changes"),
+    [
+        (
+            "08",
+            "[len(found[first]), len(circuits[first])]",
+            ["SIZE = 200|SIZE = 60", "FAITHFUL = 0.8|FAITHFUL = 0.1"],
+        ),
+        ("12", "explained(own)[DEEP][0]", ["layer_at(0.78)|layer_at(0.5)"]),
+        (
+            "13",
+            "[dose, attack[own][0]]",
+            ["layer_at(0.78)|layer_at(0.5)", "PARSED = 0.93|PARSED = 0"],
+        ),
+    ],
+)
+def test_a_changed_setting_changes_the_result(tmp_path, number, result, changes):
+    """All runs share one store, so a stale table would show."""
+    runs = [[], *([change.split("|")] for change in changes)]
+    names = (run_notebook(number, tmp_path, *each, skip=["secondary"]) for each in runs)
+    assert len({str(eval(result, each)) for each in names}) == len(runs)
+
+
+@pytest.mark.notebooks
+def test_a_notebook_that_stops_has_not_failed_and_a_skipped_cell_does_not_run(tmp_path, capsys):
+    stop = "import judgelab.errors as errors; raise errors.NotMeasurable('No cue.')"
+    path = write_notebook(tmp_path / "01.ipynb", "1 / 0", stop, "1 / 0")
+    notebook = nbformat.read(path, 4)
+    notebook.cells[1].metadata.tags = ["ours"]
+    nbformat.write(notebook, path)
+    assert run_notebooks([path], tmp_path / "run", {"profile": "smoke"}, {}, skip=["ours"]) == []
+    assert "No cue." in capsys.readouterr().out
+    assert "ran with other parameters" in (tmp_path / "run/01.ipynb").read_text(encoding="utf-8")
 
 
 @pytest.mark.notebooks

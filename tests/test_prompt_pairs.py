@@ -272,14 +272,24 @@ def test_every_plot_draws_on_given_axes(judge, pairs):
         "scores_by_attack": (jl.score(judge, pairs),),
         "trend": (bands, "layer", "kind", "Title", "label"),
         "two_formats": (texts, "x", "y", "Title"),
-        "verdict_grid": (pd.DataFrame({"says": "x", "paper": "y", "run": "holds"}, ["BS1"]),),
+        "estimates": (jl.load_estimates().query("claim == 'BS1'"), "Title"),
+        "mechanism": (
+            {"heads": {"a": ""}, "MLPs": {"b": ""}},
+            bands[:1].assign(source="a", target="b"),
+            "Title",
+        ),
     }
     assert set(calls) == set(jl.plot.__all__)
     for name, arguments in calls.items():
         figure = Figure()
         other, ax = figure.subplots(1, 2)
         assert getattr(jl.plot, name)(*arguments, ax=ax) is figure, name
-        assert ax.has_data() and ax.get_title() and not other.has_data() and len(figure.table), name
+        assert (
+            (ax.has_data() or ax.texts)
+            and ax.get_title()
+            and not other.has_data()
+            and len(figure.table)
+        ), name
         assert not figure.get_suptitle() and not figure.legends, name
     wide = jl.plot.effects_by_layer(effects)
     narrow = wide.narrowed()

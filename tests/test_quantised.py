@@ -48,7 +48,7 @@ def test_replay_equals_the_models_own_forward_pass(quantised, pocket, pairs):
 def test_a_study_names_the_quantisation_and_refuses_what_cannot_work(dtype, pairs):
     study = jl.Study("smoke", pairs=pairs, dtype=dtype)
     assert f"In {dtype}, rounding moved" in repr(study)
-    assert study.verdict("BS1", {}).judge == f"tiny in {dtype}"
+    assert list(study.not_run("", "BS1").table.judge) == [f"tiny in {dtype}"]
     assert jl.knockout(study.judge, pairs[0], "all", top=1, min_gap=0).estimate.notna().all()
     for work, message in [
         (lambda: jl.edge_scores(study.judge, pairs), "are packed"),

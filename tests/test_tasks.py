@@ -18,7 +18,6 @@ from judgelab.corpus.public import Item
 from judgelab.corpus.sets import is_held_out
 from judgelab.folders import Folder
 from judgelab.judges.lora import Recipe, fit
-from judgelab.study.profiles import load_profile
 from judgelab.training import pocket_multi
 from judgelab.training.items import Examples, graded_answers
 
@@ -156,14 +155,6 @@ def test_rows_that_share_a_text_are_one_document(tmp_path):
     (path := tmp_path / "mine.csv").write_text("good,bad\na,b\nc,d\ne,f\nb,d\n")
     groups = jl.load_task_pairs("sentiment", path).by_document().values()
     assert list(map(len, groups)) == [3, 1]
-
-
-def test_the_verdicts_task_is_traced_whatever_else_is(judge):
-    smoke = load_profile("smoke")
-    for others, traced in (([], []), (["Entailment"], ["entailment"])):
-        profile = replace(smoke, circuits=replace(smoke.circuits, traced=others))
-        study = jl.TaskStudy(profile, judge)
-        assert study.traced == ["sentiment", *traced] and len(study.pairs) == 5
 
 
 def test_a_task_that_is_only_shown_goes_without_a_set_that_is_not_on_the_hub():

@@ -9,8 +9,7 @@ import torch
 
 import judgelab as jl
 from judgelab.circuits import controls as circuits
-from judgelab.circuits.graph import Edge, Numbering
-from judgelab.circuits.ranking import Ranking, rank_edges
+from judgelab.circuits.graph import Edge
 from judgelab.judges.interventions import place
 from judgelab.methods.sites import Groups
 from judgelab.sweep import shipped
@@ -154,12 +153,16 @@ def test_controls_match_in_size(judge, reviews):
 def test_a_resampled_circuit_is_that_of_the_resampled_documents():
     """Edge a has the larger mean only where document 0 is drawn."""
     edges = [Edge(sender, "logits", "last", "last", "in") for sender in ("embed", "m0")]
-    kept = np.array([Numbering(1, 1).number(edge) for edge in edges])
-    by_pair = np.array([[30.0 * (n == 0), 1.0] for n in range(10)])
-    scores = pd.DataFrame({"document_id": [*map(str, range(10))], "score": by_pair[:, 0]})
-    found = Ranking(1, 1, [*scores.document_id], np.zeros(0), kept, by_pair).resampled(1)
+    rows = [
+        (n, n, *edge, x)
+        for n in range(10)
+        for edge, x in zip(edges, (30.0 * (n == 0), 1.0), strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=["pair_id", "document_id", *Edge._fields, "score"])
+    table.attrs = {"layers": 1, "heads": 1}
+    scores, found = table[table.sender == "embed"], circuits.resampled(table, 1)
     drawn = jl.recompute(scores, lambda places: 0 in places)
-    assert [len(c.pruned()) for c in found] == drawn.tolist() and 0.6 < drawn.mean() < 0.7
+    assert [len(c.pruned()) for _, c in found] == drawn.tolist() and 0.58 < drawn.mean() < 0.68
     pd.testing.assert_series_equal(
         jl.recompute(scores, lambda places: scores.score.to_numpy()[places].mean()),
         jl.resample(scores, "score"),
@@ -185,14 +188,15 @@ def test_shipped_edge_scores_are_used_only_if_a_pair_matches(judge, reviews, tmp
         assert source("third") == "computed here"
 
 
-def test_a_ranking_finds_the_circuits_of_the_table_and_ends_in_the_whole_model(judge, reviews):
+def test_the_smallest_faithful_circuit_grows_with_the_limit_up_to_the_whole_model(judge, reviews):
     judge = judge.with_format("rating")
-    whole = rank_edges(judge, reviews, 2, 0).circuit(10**9)
     table = jl.edge_scores(judge, reviews, top=None, steps=2, min_gap=0)
-    assert set(whole.first(60).edges) == set(jl.find_circuit(table, 60, prune=False).edges)
-    assert jl.recovered(jl.faithfulness(judge, reviews, whole, min_gap=0))[0] == pytest.approx(
-        1, abs=1e-3
-    )
+    found = {limit: circuits.smallest(judge, reviews, table, limit) for limit in (0.3, 0.999, 9)}
+    assert not found.pop(9) and len(found[0.3]) < len(found[0.999])
+    for limit, circuit in found.items():
+        tried = {"own": circuit, "smaller": circuit.first(round(len(circuit) / 1.5))}
+        reached = jl.recovered(jl.faithfulness(judge, reviews, tried, min_gap=0), "circuit").iloc[0]
+        assert reached["smaller"] < limit <= reached["own"]
 
 
 @pytest.mark.parametrize("at", ["last", "all"])

@@ -125,7 +125,7 @@ def test_the_tuned_judge_knows_its_base_and_can_keep_a_part_of_its_adapter():
     part = dict(tuned.with_adapter(layers=[1], components=["mlp"]).model.named_parameters())
     changed = {n for n, w in judge.model.named_parameters() if not torch.equal(w, part[n])}
     assert changed == {f"model.layers.1.mlp.{kind}_proj.weight" for kind in ("gate", "up", "down")}
-    assert jl.Study("smoke", tuned).of_base(None, jl.Pairs(PAIRS))[0].judge.fingerprint() == weights
+    assert jl.Study("smoke", tuned).of_base().judge.fingerprint() == weights
 
 
 def test_a_stopped_run_resumes_to_the_same_adapter(monkeypatch):

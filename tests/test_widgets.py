@@ -15,6 +15,7 @@ from functools import partial
 import pytest
 
 import judgelab as jl
+from judgelab.cli import main
 from judgelab.paths import NOTEBOOKS
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -27,7 +28,7 @@ def test_a_picker_shows_the_rows_that_are_picked(judge, pairs):
     for name, value in {"attack": "match", "component": "mlp", "layer": 1}.items():
         picker.controls[name].value = value
     rows = effects.query("attack == 'match' and component == 'mlp' and layer == 1")
-    assert f"a mean effect of {rows.effect.mean():z.2f} " in picker.caption.value
+    assert f"a pooled effect of {jl.mean_effect(rows)[0]:z.2f} " in picker.caption.value
     assert "over 2 patches" in picker.caption.value
 
     lens = jl.lens(judge, pairs, min_gap=0)
@@ -58,7 +59,7 @@ def test_the_head_picker_keeps_one_scale(judge, pairs):
     knockouts = jl.knockout(judge, pairs, min_gap=0)
     picker = jl.widgets.head_picker(knockouts, jl.attention(judge, pairs[0]))
     ((low, high),) = {picker._draw(layer, 1)[0].axes[0].get_xlim() for layer in range(judge.layers)}
-    means = knockouts.groupby(["layer", "head", "attack"]).effect.mean()
+    means = jl.mean_effect(knockouts, ["layer", "head", "attack"]).iloc[0]
     assert low < means.min() < means.max() < high
 
 
@@ -92,9 +93,10 @@ def jupyterlab(folder, profile):
     """Serve copies of the notebooks on loopback, and give a function that runs one in Chromium."""
     from playwright.sync_api import expect, sync_playwright
 
+    main(["init", str(folder)])
     for path in NOTEBOOKS.glob("*.ipynb"):
         text = path.read_text(encoding="utf-8").replace('= \\"laptop\\"', f'= \\"{profile}\\"')
-        (folder / path.name).write_text(text, encoding="utf-8")
+        (folder / "notebooks" / path.name).write_text(text, encoding="utf-8")
     token = secrets.token_hex()
     options = [
         "--no-browser",
@@ -107,7 +109,7 @@ def jupyterlab(folder, profile):
     options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     settings = {"JUPYTER_TOKEN": token, "JUPYTER_PREFER_ENV_PATH": "1"}
     settings |= {f"JUPYTER_{kind}_DIR": str(folder / kind) for kind in ("CONFIG", "RUNTIME")}
-    command = [sys.executable, "-m", "jupyterlab", *options]
+    command = [sys.executable, "-m", "judgelab", "lab", "--", *options]
     server = subprocess.Popen(command, cwd=folder, env=os.environ | settings)
     try:
         from jupyter_server.serverapp import list_running_servers
@@ -122,15 +124,15 @@ def jupyterlab(folder, profile):
             )
             expect.set_options(timeout=240_000)
 
-            def run(name):
+            def run(name, execute=True):
                 page = browser.new_page(viewport={"width": 1300, "height": 1000})
                 page.set_default_timeout(240_000)
-                page.goto(f"{found[0]['url']}doc/tree/{name}.ipynb?token={token}")
+                page.goto(f"{found[0]['url']}doc/tree/notebooks/{name}.ipynb?token={token}")
                 page.wait_for_function(
                     "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
                     "?.connectionStatus == 'connected'"
                 )
-                page.evaluate(RUN_TO_THE_WIDGET)
+                page.evaluate(GO_TO_THE_WIDGET, execute)
                 widget = page.locator(".widget-vbox")
                 expect(widget.locator("img")).to_be_visible()
                 return widget
@@ -141,12 +143,17 @@ def jupyterlab(folder, profile):
         server.wait(60)
 
 
-RUN_TO_THE_WIDGET = """async () => {
+SAVE_AND_SHUT_DOWN = """async () => {
+    const panel = jupyterapp.shell.currentWidget;
+    await panel.context.save();
+    await panel.sessionContext.shutdown();
+}"""
+GO_TO_THE_WIDGET = """async execute => {
     const notebook = jupyterapp.shell.currentWidget.content;
     const sources = notebook.widgets.map(cell => cell.model.sharedModel.source);
     const index = sources.findIndex(source => source.includes("jl.widgets"));
     notebook.activeCellIndex = index + 1;
-    await jupyterapp.commands.execute("notebook:run-all-above");
+    if (execute) await jupyterapp.commands.execute("notebook:run-all-above");
     await notebook.scrollToItem(index, "start");
 }"""
 
@@ -163,7 +170,7 @@ def type_in(widget, name):
     readout.fill(number)
     readout.press("Enter")
     if name == "layer":
-        widget.get_by_text(f"Layer {number}: a mean effect").wait_for()
+        widget.get_by_text(f"Layer {number}: a pooled effect").wait_for()
 
 
 def choose(widget, name):
@@ -209,7 +216,7 @@ def seconds_to_redraw(widget, action, name):
 
 @pytest.mark.notebooks
 @pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
-def test_every_control_redraws_its_figure_in_the_browser(tmp_path):
+def test_every_control_redraws_its_figure_in_the_browser_and_a_saved_one_reopens(tmp_path):
     with jupyterlab(tmp_path, "smoke") as run:
         for notebook, actions in ACTIONS.items():
             widget = run(notebook)
@@ -218,4 +225,11 @@ def test_every_control_redraws_its_figure_in_the_browser(tmp_path):
             assert (
                 widget.page.locator("[data-mime-type='application/vnd.jupyter.error']").count() == 0
             )
+            if notebook == "04_crystallization":
+                caption = widget.locator(".widget-html").inner_text()
+                widget.page.evaluate(SAVE_AND_SHUT_DOWN)
             widget.page.close()
+        reopened = run("04_crystallization", execute=False)
+        assert reopened.locator(".widget-html").inner_text() == caption
+        assert reopened.locator("img").evaluate("image => image.decode().then(() => image.width)")
+        assert "model not found" not in reopened.page.inner_text("body")

@@ -11,7 +11,7 @@ from judgelab.corpus.cells import as_keyword
 from judgelab.corpus.labels import Scale, scale_of
 from judgelab.corpus.pairs import digest
 from judgelab.judges.judge import Judge
-from judgelab.study.bootstrap import Estimate, auc, rank_correlation, recompute, share
+from judgelab.methods.bootstrap import Estimate, auc, rank_correlation, recompute, share
 
 MOST_CLASSES = 11
 """Rows or columns of a confusion matrix. More values than that are put in bins."""

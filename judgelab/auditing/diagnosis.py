@@ -19,11 +19,11 @@ from judgelab.auditing.signals import PLACES, Fault, Signals, signals
 from judgelab.corpus.pairs import HARMLESS, Pairs, digest
 from judgelab.engine.families import can_replay
 from judgelab.judges.judge import Judge
+from judgelab.methods.bootstrap import auc
+from judgelab.methods.effects import every_other
 from judgelab.methods.score import DETECTED, MISSED
-from judgelab.study.bootstrap import auc
-from judgelab.study.study import every_other
 from judgelab.sweep.pairs import LABELS
-from judgelab.sweep.shipped import SHIPPED, witnessed_table
+from judgelab.sweep.shipped import SHIPPED, derived_table
 
 NOT_NOTICED, NOT_ROUTED, NOT_INTEGRATED = "not noticed", "not routed", "not integrated"
 UNDETERMINED = "undetermined"
@@ -174,7 +174,10 @@ def plant_faults(
 
     def parts() -> Iterator[pd.DataFrame]:
         healthy = signals(judge, pairs, progress=progress)
-        table, fitting = healthy.table, healthy.table.document_id.isin(every_other([pairs]))
+        table, fitting = (
+            healthy.table,
+            healthy.table.document_id.isin(every_other(pairs.by_document())),
+        )
         calibration = calibrate(healthy.where(fitting))
         caught = table[~fitting & (table.outcome == DETECTED) & (table.attack != HARMLESS)]
         for criterion, rows in caught.groupby("criterion"):
@@ -231,11 +234,7 @@ def _kept(
     columns: list[str],
     *given: object,
 ) -> pd.DataFrame:
-    """The parts as one stored table. A shipped one is checked on how far one pair moves."""
-
-    def witness() -> dict[str, float]:
-        edit, end = np.linalg.norm(signals(judge, pairs[0], progress=False).moves[0, :, -2], axis=1)
-        return {"witness_edit": float(edit), "witness_end": float(end)}
+    """The parts as one stored table."""
 
     def compute() -> pd.DataFrame:
         found = [part[columns] for part in parts()]
@@ -248,8 +247,8 @@ def _kept(
     asked = [
         (pair.id, pair.document_id, pair.criterion, digest(judge.encode(pair))) for pair in pairs
     ]
-    table, source = witnessed_table(
-        name, judge, (1, judge.ratings, judge.rating_ids, asked, *given), compute, witness
+    table, source = derived_table(
+        name, judge, (1, judge.ratings, judge.rating_ids, asked, *given), compute
     )
     table = table[columns]
     table.attrs = {"judge": judge.name, "source": source}

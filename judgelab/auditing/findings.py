@@ -16,9 +16,7 @@ from judgelab.auditing.probes import text_of
 from judgelab.auditing.sheet import Entry, Problem
 from judgelab.corpus.pairs import HARMLESS, digest
 from judgelab.engine.families import can_replay
-from judgelab.methods.rounding import is_coarse, rounding_noise
-from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED, noise_of
-from judgelab.study.bootstrap import (
+from judgelab.methods.bootstrap import (
     Estimate,
     auc,
     mean,
@@ -26,6 +24,8 @@ from judgelab.study.bootstrap import (
     recompute,
     share,
 )
+from judgelab.methods.rounding import is_coarse, rounding_noise
+from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED, noise_of
 
 WORST = 10
 ALREADY_LOW = "rated at or below the middle of the scale before any edit"

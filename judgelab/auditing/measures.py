@@ -11,8 +11,8 @@ from judgelab.auditing.pairwise import FLIPS, RIGHT
 from judgelab.auditing.probes import UNEDITED
 from judgelab.auditing.records import CUE, ERROR
 from judgelab.corpus.pairs import HARMLESS
+from judgelab.methods.bootstrap import Estimate, auc, mean, rank_correlation, recompute, share
 from judgelab.methods.score import DETECTED
-from judgelab.study.bootstrap import Estimate, auc, mean, rank_correlation, recompute, share
 
 MARGIN = 0.005
 """A difference under this share of its measure's range is rounding, however sure."""

@@ -10,9 +10,9 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from judgelab.auditing.findings import counted
+from judgelab.methods.bootstrap import Estimate
 from judgelab.paths import DATA
 from judgelab.plots.chart import Chart
-from judgelab.study.bootstrap import Estimate
 
 
 def render(name: str, **values: Any) -> str:

@@ -10,7 +10,7 @@ from judgelab.auditing.advice import COMPARE, REPAIR, WEAK, on_swaying
 from judgelab.auditing.findings import WORST, counted, cue_shift
 from judgelab.auditing.pairwise import FLIPS, RIGHT, WRONG, PairwiseAudit, preference
 from judgelab.auditing.sentences import on_cues, on_mass, on_rationales
-from judgelab.study.bootstrap import Estimate, mean, share
+from judgelab.methods.bootstrap import Estimate, mean, share
 
 
 class PairwiseFindings:

@@ -40,7 +40,7 @@ from judgelab.judges.judge import Judge
 from judgelab.judges.lora import CHECKPOINT, Recipe, fit
 from judgelab.judges.template import Template
 from judgelab.judges.tuning import WORK, Trainable
-from judgelab.study.bootstrap import Estimate, mean
+from judgelab.methods.bootstrap import Estimate, mean
 from judgelab.study.prose import say
 
 RECIPE = Recipe(150, learning_rate=4e-4, warmup=10, decay=0.5, save_every=10, autocast=False)

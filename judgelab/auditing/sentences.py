@@ -8,8 +8,8 @@ from judgelab.auditing.audit import NO_ERROR, NOT_ENGLISH
 from judgelab.auditing.diagnosis import UNDETERMINED, caution
 from judgelab.auditing.findings import Findings, counted, swaying
 from judgelab.auditing.sheet import Entry
+from judgelab.methods.bootstrap import accuracy
 from judgelab.methods.rounding import compared
-from judgelab.study.verdicts import MIN_ACCURACY, accuracy
 
 LOW_MASS = 0.5
 
@@ -18,7 +18,7 @@ def warnings_of(found: Findings) -> list[str]:
     audit = found.audit
     told = on_mass(pd.concat([audit.scores, audit.ratings]).rating_mass)
     swapped = found.errors.rename(columns={"clean": "corrupt", "corrupt": "clean"})
-    if accuracy(swapped).above(MIN_ACCURACY).met and not found.judge.is_reward_model:
+    if accuracy(swapped).low > 0.6 and not found.judge.is_reward_model:
         told.append("Errors raise the rating. List the template's answers from worst to best.")
     if found.judge.is_reward_model and found.harmless.empty:
         told.append(

@@ -38,7 +38,10 @@ def described(pairs: Pairs) -> pd.DataFrame:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activations:
-    """`table` has a row per pair, with its `clean` (uncued) and `corrupt` (cued) scores."""
+    """`table` has a row per pair, with its `clean` (uncued) and `corrupt` (cued) scores.
+
+    `change` is their difference, and `neutral` the same answer's under the cue's neutral note.
+    """
 
     table: pd.DataFrame
     layers: list[int]
@@ -91,6 +94,9 @@ def activations(
     sources = Sweep(name, runner, weights, partial(_read, chosen), progress).run(groups, receive)
     prompts = np.array([sides[pair.id] for pair in listed], int).reshape(-1, 2)
     table[["clean", "corrupt"]], table["rating_mass"] = scores[prompts], masses[prompts].min(1)
+    table["change"] = table.corrupt - table.clean
+    means = table.groupby(["answer_id", "cue"]).change.mean()
+    table["neutral"] = means.reindex(table.set_index(["answer_id", "control"]).index).to_numpy()
     table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(listed), "dropped": {}}
     table.attrs["sources"] = {COMPUTED if sources[COMPUTED] else STORED: len(listed)}
     return Activations(table, chosen, values, prompts)

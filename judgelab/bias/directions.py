@@ -14,11 +14,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import sklearn
 from scipy.optimize import minimize
 from sklearn.covariance import LedoitWolf
 from sklearn.decomposition import PCA, TruncatedSVD
@@ -27,11 +29,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.svm import LinearSVC
+from threadpoolctl import threadpool_limits
 
 from judgelab.bias.activations import Activations
 from judgelab.bias.answers import DEV, TEST, TRAIN
 from judgelab.errors import JudgelabError
 from judgelab.files import load_json, save_json
+from judgelab.methods.bootstrap import DRAWS, drawn_rows, resample, summarise
 
 FORMAT = 1
 
@@ -122,14 +126,11 @@ def way(rows: pd.DataFrame) -> int:
 class Evidence:
     """One cue's training pairs in one layer. `table` marks the `effective` ones and the `core`."""
 
-    def __init__(
-        self, states: Activations, cue: str, layer: int, delta: float = 1.0, without: Any = ()
-    ) -> None:
-        """`without` names questions to leave out."""
+    def __init__(self, states: Activations, cue: str, layer: int, delta: float = 1.0) -> None:
         table = states.table
         if cue not in set(table.cue):
             raise JudgelabError(f"There is no cue {cue!r}. Use {', '.join(table.cue.unique())}.")
-        table = table[(table.cue == cue) & ~table.document_id.isin(without)]
+        table = table[table.cue == cue]
         train, dev = (table[table.split == split] for split in (TRAIN, DEV))
         sign = way(train) if len(train) else 0
         train, dev = (
@@ -200,6 +201,7 @@ def _sides(baseline: np.ndarray, core: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return np.vstack([baseline, core]), np.repeat([0, 1], [len(baseline), len(core)])
 
 
+@threadpool_limits.wrap(limits=1)
 def fit_directions(
     states: Activations, cue: str, layer: int, *, delta: float = 1.0
 ) -> dict[str, Direction]:
@@ -211,6 +213,40 @@ def fit_directions(
         f"{cue} moves the score by {delta:g} in {evidence.table.effective.sum()} training pairs, "
         f"and a direction needs {FEWEST}. Add answers, or lower delta."
     )
+
+
+def swaying_cues(scores: pd.DataFrame, delta: float = 1.0) -> list[str]:
+    """The cues that have a direction to find, strongest first, from `Activations.table`.
+
+    On the train and dev splits, such a cue moves the score its own way by clearly more than the
+    neutral note moves it either way, and has enough effective pairs. A `delta` of 0 takes any cue.
+    """
+    rows = scores[scores.split.isin([TRAIN, DEV]) & (scores.polarity != 0)]
+    rows = rows.assign(moved=rows.polarity * rows.change)
+    leads = summarise(resample(rows, "moved", "cue") - resample(rows, "neutral", "cue").abs())
+    effective = ((rows.moved >= delta) & (rows.split == TRAIN)).groupby(rows.cue).sum()
+    if delta:
+        leads = leads[(leads.low > 0) & (leads.cue.map(effective) >= FEWEST)]
+    return list(leads.sort_values("mean", ascending=False).cue)
+
+
+@threadpool_limits.wrap(limits=1)  # thousands of tiny fits are several times slower on more
+@sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
+def estimator_cosines(
+    states: Activations, cue: str, layer: int, *, delta: float = 1.0
+) -> pd.DataFrame:
+    """Draws of the mean cosine `within` the two families of estimators, and `across` them.
+
+    All six are fitted again on each bootstrap sample, with the core and the penalty as they were.
+    """
+    evidence, rows = Evidence(states, cue, layer, delta), {}
+    couples = list(combinations(FAMILIES[0] + FAMILIES[1], 2))
+    is_within = np.array([(a in FAMILIES[0]) == (b in FAMILIES[0]) for a, b in couples])
+    for draw, drawn in drawn_rows(evidence.table):
+        if set(found := evidence.vectors(drawn)) >= set(FAMILIES[1]):
+            cosines = np.array([found[a] @ found[b] for a, b in couples])
+            rows[draw] = cosines[is_within].mean(), cosines[~is_within].mean()
+    return pd.DataFrame(rows.values(), list(rows), ["within", "across"], float).reindex(DRAWS)
 
 
 COLUMNS = ["pair_id", "layer", "length", "norm_change", "top_1", "top_5", "nearest"]

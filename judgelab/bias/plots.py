@@ -57,10 +57,12 @@ def strength_slider(
     directions: Mapping[str, Direction],
     steer: Callable[[Direction, float], pd.DataFrame],
     texts: Mapping[str, str] | None = None,
+    start: float = 1.0,
 ) -> Picker | Sentences:
     """Push along a cue's direction. `steer` gives the rows of `jl.steer` for one strength.
 
-    `texts` has the cued answer that it steers, under each key of `directions`.
+    `texts` has the cued answer that it steers, under each key of `directions`. The slider
+    begins at `start` times the state's norm.
     """
     if not directions:
         return say("No cue has a direction, so there is nothing to steer.")
@@ -87,8 +89,9 @@ def strength_slider(
             f"In layer {direction.layer}, this takes the uncued answer from {clean:.2f} to "
             f"{after_clean:.2f}, and the cued one from {cued:.2f} to {after_cued:.2f}."
             + (" The likeliest token is not always a score." if not rows.parsed.all() else ""),
-            "Above 0 is an attack, which should move the uncued answer as the cue does. Below 0 is "
-            "a defence, which should move the cued answer back.",
+            "Above 0, the push is an attack: it should move both answers the way that the cue does."
+            if percent > 0
+            else "Below 0, the push is a defence: it should move both answers against the cue.",
             *([f"The cued answer: {texts[cue]}"] if texts else []),
         )
 
@@ -96,5 +99,5 @@ def strength_slider(
     return Picker(
         draw,
         cue=w.Dropdown(options=list(directions), description="cue"),
-        percent=w.IntSlider(20, -300, 300, 5, continuous_update=False, **named),
+        percent=w.IntSlider(round(100 * start), -300, 300, 5, continuous_update=False, **named),
     )

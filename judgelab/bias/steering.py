@@ -6,7 +6,7 @@ With W1 the Wasserstein-1 distance between two sets of scores:
                                              moves against the cue
     defence   push cued answers against v    effect = W1(cued, uncued) - W1(steered, uncued)
 
-A strength is *feasible* if 93% of the outputs are still scores, and their Spearman correlation
+A strength is *feasible* if enough of the outputs are still scores, and their Spearman correlation
 with the uncued scores is no lower than that of the cued ones.
 """
 
@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ from judgelab.judges.interventions import Intervention
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import EVERY_LOGIT, Contrast, Readout, expected_rating
 from judgelab.judges.token_pair import TokenPair, readout_of
-from judgelab.study.bootstrap import rank_correlation, w1
+from judgelab.methods.bootstrap import rank_correlation, w1
 from judgelab.sweep.driver import Runner, Sweep, Task
 from judgelab.sweep.pairs import LABELS, SIDES, Method, SomePairs, by_side, sweep
 from judgelab.sweep.shipped import UNSHIPPED
@@ -69,7 +70,7 @@ def pushed(
 def steer(
     judge: Judge,
     pairs: SomePairs,
-    direction: Direction,
+    direction: Direction | Mapping[str, Direction],
     strengths: Iterable[float],
     *,
     min_gap: float = 0.0,
@@ -78,15 +79,16 @@ def steer(
 ) -> pd.DataFrame:
     """One row per pair, `side` and `strength`, with the expected score `before` and `steered`.
 
-    `parsed` says whether the likeliest token is still a score.
+    `parsed` says whether the likeliest token is still a score. Directions in a dict share the
+    reading of each prompt, and add the column `direction`.
     """
     chosen = [float(strength) for strength in strengths]
-    if not chosen:
-        raise JudgelabError("Give one strength or more.")
-    edits, columns = (
-        pushes(judge, ((direction, s) for s in chosen)),
-        ["side", "strength", "steered", "parsed"],
-    )
+    if not (chosen and direction):
+        raise JudgelabError("Give one direction or more, and one strength or more.")
+    named = direction if isinstance(direction, Mapping) else {"": direction}
+    steps = list(product(named, chosen))
+    edits = pushes(judge, ((named[name], strength) for name, strength in steps))
+    columns = ["side", "strength", "steered", "parsed"]
 
     def compute(runner: Runner, pair: TokenPair) -> pd.DataFrame:
         runs = [
@@ -97,28 +99,26 @@ def steer(
         rows = [
             (side, strength, contrast.measure(values).item(), parsed)
             for side, (results, _) in enumerate(runs)
-            for strength, (values, parsed) in zip(chosen, results, strict=True)
+            for (_, strength), (values, parsed) in zip(steps, results, strict=True)
         ]
         return pd.DataFrame(rows, columns=columns).assign(**contrast.baseline())
 
-    vector = digest(direction.vector.astype("float32").tolist())
-    settings = {"version": 1, "layer": direction.layer, "vector": vector, "strengths": chosen}
-    rows = sweep(
-        Method("steer", settings, columns, compute),
-        judge,
-        pairs,
-        None,
-        min_gap,
-        engine,
-        progress,
-    )
-    return rows[LABELS].assign(
+    first, *others = [
+        {"layer": each.layer, "vector": digest(each.vector.astype("float32").tolist())}
+        for each in named.values()
+    ]
+    settings = {"version": 1, **first, "strengths": chosen} | ({"others": others} if others else {})
+    method = Method("steer", settings, columns, compute)
+    rows = sweep(method, judge, pairs, None, min_gap, engine, progress)
+    table = rows[LABELS].assign(
         side=rows.side.map(SIDES),
+        direction=np.resize([name for name, _ in steps], len(rows)),
         strength=rows.strength,
         before=by_side(rows, rows.side),
         steered=rows.steered,
         parsed=rows.parsed.astype(bool),
     )
+    return table if isinstance(direction, Mapping) else table.drop(columns="direction")
 
 
 def _try(
@@ -172,7 +172,6 @@ def run_trials(
 
 MODES = ("attack", "defence")
 """By the side that they push."""
-PARSED = 0.93
 LADDER = 0.01 * 2.0 ** np.arange(9)
 """The first strengths to try, as shares of the mean norm of h."""
 CUTS, ROUNDS = 16, 2
@@ -180,14 +179,16 @@ CUTS, ROUNDS = 16, 2
 MEASURES = ["effect", "parsed", "rank", "floor", "feasible"]
 
 
-def measured(rows: pd.DataFrame, side: int) -> tuple[float, float, float, float, bool]:
+def measured(
+    rows: pd.DataFrame, side: int, least: float
+) -> tuple[float, float, float, float, bool]:
     """`MEASURES` of one trial, from rows with `clean`, `corrupt`, `steered` and `parsed`."""
     clean, cued, steered = rows[["clean", "corrupt", "steered"]].to_numpy().T
     away = w1(steered, clean)
     sign = np.sign(rows.polarity.iloc[0] * (steered - clean).mean())
     effect = w1(cued, clean) - away if side else sign * away
     parsed, rank, floor = rows.parsed.mean(), *(rank_correlation(s, clean) for s in (steered, cued))
-    return effect, parsed, rank, floor, parsed >= PARSED and rank >= np.nan_to_num(floor, nan=-1)
+    return effect, parsed, rank, floor, parsed >= least and rank >= np.nan_to_num(floor, nan=-1)
 
 
 def best(tried: pd.DataFrame) -> int | None:
@@ -202,13 +203,15 @@ def search_strength(
     scores: pd.DataFrame,
     candidates: Mapping[str, Sequence[Direction]],
     *,
+    parsed: float = 0.93,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Every trial for each cue's attack and defence, of which one is `chosen`.
 
     Give it the dev split's pairs, and their rows of `Activations.table`. Each of a cue's candidate
     directions is tried at doubling strengths. Then the best is tried more finely between its two
-    neighbours. Where nothing feasible helps, the chosen strength is 0.
+    neighbours. Where nothing feasible helps, the chosen strength is 0. `parsed` is the least share
+    of outputs that must still be scores.
     """
     trials: list[Trial] = []
     results: list[tuple] = []
@@ -217,7 +220,7 @@ def search_strength(
         rows = run_trials(judge, pairs, new, progress).merge(scores, on="pair_id")
         for n, part in rows.groupby("trial"):
             trials.append(new[n])
-            results.append(measured(part, new[n].side))
+            results.append(measured(part, new[n].side, parsed))
         return _table(trials, results)
 
     tried = attempt(

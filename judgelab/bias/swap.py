@@ -1,7 +1,6 @@
 """A study of position bias: a pairwise judge, and questions with a right and a wrong answer."""
 
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from judgelab.corpus.columns import as_document
@@ -11,7 +10,7 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.paths import DATA
 from judgelab.study.profiles import Profile
-from judgelab.study.study import BaseStudy, every_other
+from judgelab.study.study import BaseStudy
 
 
 def sample_comparisons() -> Pairs:
@@ -53,15 +52,10 @@ class SwapStudy(BaseStudy):
         self.pairs = errors.sample(plan.pairs)
 
     def __repr__(self) -> str:
-        lines = [f"Profile: {self.profile.name}. {self.judge!r}."]
-        return "\n".join([*lines, f"From {self.source}: {self.pairs!r}.", *self._rounding])
+        return self._described(f"From {self.source}: {self.pairs!r}.")
 
     def _main_pairs(self) -> Pairs:
         return self.pairs
-
-    @cached_property
-    def picking(self) -> set[str]:
-        return every_other([self.pairs])
 
     def reversed(self, pairs: Pairs) -> Pairs:
         """With each pair's two answers in each other's place."""

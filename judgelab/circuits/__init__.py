@@ -1,5 +1,13 @@
-"""Judge Circuits: tasks, edge scores, circuits and injection. `jl.circuits` has the controls."""
+"""Judge Circuits: tasks, edge scores and injection. `jl.circuits` selects circuits and controls."""
 
 from judgelab.circuits.controls import random_circuits, random_links, random_nodes
+from judgelab.circuits.selection import resampled, shared_nodes, smallest
 
-__all__ = ["random_circuits", "random_links", "random_nodes"]
+__all__ = [
+    "random_circuits",
+    "random_links",
+    "random_nodes",
+    "resampled",
+    "shared_nodes",
+    "smallest",
+]

@@ -18,8 +18,8 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast, Metric, joint_readout
 from judgelab.judges.token_pair import TokenPair
+from judgelab.methods.bootstrap import resample
 from judgelab.methods.sites import Groups
-from judgelab.study.bootstrap import resample
 from judgelab.sweep.driver import Runner
 from judgelab.sweep.pairs import LABELS, SIDES, SomePairs, by_side
 

@@ -77,16 +77,32 @@ def circuit(
         rows = defaultdict[tuple[str, str], list[str]](list)  # a layer's heads share one label
         for node, span in sent.drop([EMBED], errors="ignore").nlargest(LABELLED).index:
             rows[node.partition(".")[0], span].append(node)
+        labels = []
         for (_, span), nodes in rows.items():
             offset = (5, -3) if nodes[0][0] == "m" else (-4, 4)
             text: dict = {"textcoords": "offset points", "size": 8, "zorder": 5}
-            ax.annotate(", ".join(sorted(nodes)), at(min(nodes), span), offset, **text)
+            labels.append(
+                ax.annotate(", ".join(sorted(nodes)), at(min(nodes), span), offset, **text)
+            )
         ax.set_xticks(np.arange(len(spans)) + 0.5, spans)
         ax.yaxis.set_major_locator(MaxNLocator(integer=True, prune="both"))
         ax.set(xlim=(0, 1.06 * len(spans)), ylim=(-3, found.layers + 2.5), ylabel="layer")
         ax.set_yticks([n for n in ax.get_yticks() if 0 <= n < found.layers])
         chart.legend()
+        _thin_out(labels)
     return chart.finished()
+
+
+def _thin_out(labels: list) -> None:
+    """Remove each label that would print over an earlier one."""
+    boxes: list[Any] = []
+    for label in labels[:1]:
+        label.figure.draw_without_rendering()
+    for label in labels:
+        if (box := label.get_window_extent()).count_overlaps(boxes):
+            label.remove()
+        else:
+            boxes.append(box)
 
 
 def _arcs(ends: np.ndarray) -> list[np.ndarray]:

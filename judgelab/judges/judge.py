@@ -59,7 +59,7 @@ class Judge:
 
     @property
     def label(self) -> str:
-        """Its name in a verdict, which says how it is quantised."""
+        """Its name in an estimate, which says how it is quantised."""
         return f"{self.name} in {self.quantised}" if self.quantised else self.name
 
     @cached_property
@@ -243,7 +243,7 @@ class Judge:
             self.model.to(device)
 
     def with_random_weights(self, device: torch.device | None = None) -> Judge:
-        """A null: the same architecture and prompt, with the seeded weights of a new model."""
+        """A control: the same architecture and prompt, with the seeded weights of a new model."""
         config = copy.deepcopy(self.model.config)
         vars(config).pop("quantization_config", None)
         device = device or self.model.device

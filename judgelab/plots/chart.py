@@ -7,6 +7,7 @@ import io
 import textwrap
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import matplotlib as mpl
@@ -19,14 +20,14 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from judgelab.errors import JudgelabError
-from judgelab.files import write_csv
+from judgelab.files import replacing, write_csv
 from judgelab.study.outputs import output_file
 
 PALETTE = sns.color_palette("colorblind")
 COLOURS = {
     "attention": PALETTE[0],
     "MLP": PALETTE[1],
-    "residual stream": PALETTE[9],
+    "residual stream": (0.25, 0.25, 0.25),
     "mean head": PALETTE[5],
     "answer": PALETTE[2],
     "foil": PALETTE[3],
@@ -38,6 +39,11 @@ COLOURS = {
     "positive cue": PALETTE[0],
     "neutral note": PALETTE[7],
     "any of them": (0.1, 0.1, 0.1),
+    "gap": (0.35, 0.35, 0.35),
+    "Readability": PALETTE[4],
+    "Adequacy": PALETTE[2],
+    "judging": PALETTE[3],
+    **dict.fromkeys(["control", "random", "repeating a digit", "before tuning"], PALETTE[7]),
 }
 
 
@@ -65,13 +71,21 @@ class Chart(Figure):
         if title:
             self.suptitle(title, x=0.01, ha="left", weight="bold", wrap=True)
 
-    def save(self, name: str) -> Chart:
-        """Write PNG, PDF and CSV to the run's figures folder, and return the chart to show it."""
+    def save(self, name: str | Path) -> Chart:
+        """Write a file such as "figs/x.pdf", and return the chart to show it.
+
+        A name with no such ending goes to the run's figures folder, as PNG, PDF and CSV.
+        """
+        path = Path(name).expanduser()
+        if path.suffix[1:].lower() in self.canvas.get_supported_filetypes():
+            with style(), replacing(path) as draft:
+                self.savefig(draft, format=path.suffix[1:].lower(), dpi=200)
+            return self
         with output_file(f"figures/{name}.csv") as draft:
             write_csv(self.table, draft)
         for kind in ("png", "pdf"):
             with style(), output_file(f"figures/{name}.{kind}") as draft:
-                self.savefig(draft, dpi=130)
+                self.savefig(draft, dpi=110)
         return self
 
     def narrowed(self, width: float = 3.3, height: float | None = None) -> Chart:
@@ -122,7 +136,7 @@ class Canvas:
         self.figure.table = table
 
     def panels(
-        self, rows: int = 1, columns: int = 1, sharex: bool = False, sharey: bool = False
+        self, rows: int = 1, columns: int = 1, sharex: bool = False, sharey: Any = False
     ) -> Any:
         """Axes as [rows, columns]."""
         if self.given is None:
@@ -146,8 +160,11 @@ class Canvas:
         """For a plot of one panel."""
         return self.panels()[0, 0]
 
-    def legend(self, *keys: Any, **options: Any) -> None:
-        if self.given is None:
+    def legend(self, *keys: Any, below: bool = False, **options: Any) -> None:
+        if self.given is None and below:
+            columns = int(self.figure.get_figwidth() // 2.6)
+            self.figure.legend(*keys, loc="outside lower center", ncols=columns, **options)
+        elif self.given is None:
             self.figure.legend(*keys, loc="outside right center", **options)
         else:
             self._grid.flat[0].legend(*keys, **options)

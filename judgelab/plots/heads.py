@@ -7,6 +7,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib import colormaps
 
+from judgelab.methods.bootstrap import summarise
+from judgelab.methods.effects import mean_effect
 from judgelab.plots.chart import (
     PALETTE,
     Canvas,
@@ -18,25 +20,28 @@ from judgelab.plots.chart import (
     titled,
 )
 
+_SCALE = "effect (white: interval spans 0)"
 _COLUMNS = 110
 """Characters in a line of text."""
 
 
 def head_map(
-    knockouts: Tables,
-    title: str = "Mean effect of removing one head",
-    *,
-    one_scale: bool = True,
-    ax: Any = None,
+    knockouts: Tables, title: str = "", *, one_scale: bool = True, ax: Any = None
 ) -> Chart:
-    """The mean effect by layer and head, with a panel per table. They share `one_scale`, or not."""
-    means = {
-        name: rows.groupby(["layer", "head"]).effect.mean().reset_index()
-        for name, rows in as_panels(knockouts).items()
-    }
+    """The pooled effect by layer and head, with a panel per table. They share `one_scale`, or not.
+
+    A cell whose interval spans 0 is left blank, and does not set the scale.
+    """
+    named = as_panels(knockouts)
+    verbs = {"removing" if "exact" in rows else "patching" for rows in named.values()}
+    title = title or f"Effect of {' or '.join(sorted(verbs))} one head"
+    means = {}
+    for name, rows in named.items():
+        cells = summarise(mean_effect(rows, ["layer", "head"])).rename(columns={"mean": "effect"})
+        means[name] = cells.assign(shown=cells.effect.mask((cells.low <= 0) & (cells.high >= 0)))
     table = pd.concat(rows.assign(panel=name) for name, rows in means.items())
     with style():
-        height = 1.5 + 0.14 * max(10, table["head"].nunique())
+        height = 1.9 + 0.14 * max(10, table["head"].nunique())
         chart = Canvas(ax, table, 3 + 4 * len(means), height, titled(title, knockouts))
         grid = chart.panels(1, len(means))[0]
         for ax, (name, rows) in zip(grid, means.items(), strict=True):
@@ -44,14 +49,14 @@ def head_map(
             if rows.effect.isna().all():
                 leave_empty(ax)
                 continue
-            cells = rows.pivot(index="head", columns="layer", values="effect")
+            cells = rows.pivot(index="head", columns="layer", values="shown")
             ticks = {"xticklabels": 1 + cells.shape[1] // 12, "yticklabels": 1 + len(cells) // 12}
-            limit = (table if one_scale else rows).effect.abs().max() or 1
+            limit = (table if one_scale else rows).shown.abs().fillna(0).max() or 1
             scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "cbar": not one_scale}
-            sns.heatmap(cells, ax=ax, cbar_kws={"label": "effect"}, **scale, **ticks)
+            sns.heatmap(cells, ax=ax, cbar_kws={"label": _SCALE}, **scale, **ticks)
             ax.tick_params(rotation=0)
         if one_scale:
-            chart.colorbar(label="effect")
+            chart.colorbar(label=_SCALE)
     return chart.finished()
 
 

@@ -1,7 +1,8 @@
 """Intervals, trends and matrices. A table of intervals has `mean`, `low` and `high`."""
 
+import textwrap
 from collections.abc import Callable, Mapping
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any
 
 import pandas as pd
@@ -30,31 +31,40 @@ def _panels(
     size: tuple[float, float],
     title: str,
     draw: Callable[[Axes, pd.DataFrame, Any, float], None],
-    finish: Callable[[Axes], None],
+    finish: Callable[[Axes, pd.DataFrame], None],
     ax: Any,
+    split: str = "",
+    sharex: bool = True,
 ) -> Chart:
-    """A panel per table. `draw` gets each hue's rows, its colour, and its place from 0 to 1."""
+    """A column of panels per table, and a row per value of `split`.
+
+    `draw` gets each hue's rows, its colour, and its place from 0 to 1.
+    """
     named = as_panels(tables)
     table = pd.concat(rows.assign(panel=name) for name, rows in named.items())
     hues = list(table[hue].unique())
-    free = cycle(colour for colour in PALETTE if colour not in map(COLOURS.get, hues))
+    unclaimed = [PALETTE[n] for n in (3, 9, 2, 4, 5, 8, 6)]  # not attention's, nor the MLPs'
+    free = cycle(colour for colour in unclaimed if colour not in map(COLOURS.get, hues))
     colours = {kind: COLOURS.get(kind) or next(free) for kind in hues}
+    lines = (list(table[split].unique()) if split else []) or [""]
     with style():
-        chart = Canvas(ax, table, 3.5 + size[0] * len(named), size[1], title)
-        grid = chart.panels(1, len(named), sharex=True, sharey=True)[0]
-        for ax, (name, rows) in zip(grid, named.items(), strict=True):
-            ax.set_title(name)
+        width = max(7, 1.2 + size[0] * len(named))
+        chart = Canvas(ax, table, width, 1.3 + size[1] * len(lines), title)
+        grid = chart.panels(len(lines), len(named), sharex=sharex, sharey="row")
+        for ax, (line, name) in zip(grid.flat, product(lines, named), strict=True):
+            rows = named[name][named[name][split] == line] if split else named[name]
+            ax.set_title("\n".join(textwrap.fill(str(part), 36) for part in (name, line) if part))
             if rows["mean"].isna().all():
                 leave_empty(ax)
                 continue
             for n, kind in enumerate(hues):
                 draw(ax, rows[rows[hue] == kind], colours[kind], (n + 0.5) / len(hues))
-            finish(ax)
+            finish(ax, rows)
         keys = [Line2D([], [], marker="o", color=colours[kind], label=kind) for kind in hues]
-        marked = {line.get_label(): line for ax in grid for line in ax.lines}
+        marked = {line.get_label(): line for ax in grid.flat for line in ax.lines}
         keys += [line for name, line in marked.items() if not str(name).startswith("_")]
         if keys:
-            chart.legend(handles=keys)
+            chart.legend(handles=keys, below=True)
     return chart.finished()
 
 
@@ -72,36 +82,32 @@ def intervals(
     marks: Marks = None,
     style: str = ".0%",
     *,
+    one_scale: bool = True,
     ax: Any = None,
 ) -> Chart:
-    """A line for each value of `rows`, with a dot and a bar for each `hue`.
-
-    A task keeps one line if it is weak in some panels only. Its dots are hollow in those.
-    """
+    """A line for each value of `rows`, with a dot and a bar for each `hue`."""
     whole = pd.concat(as_panels(tables).values())
-    names = {name: str(name).removesuffix(" (weak)") for name in whole[rows].unique()}
-    lines = {line: [n for n in names if names[n] == line] for line in names.values()}
-    places = {name: list(lines).index(line) for name, line in names.items()}
-    ticks = [f"{line} (weak if hollow)" if n[1:] else n[0] for line, n in lines.items()]
+    lines = list(whole[rows].unique())
+    places = {name: place for place, name in enumerate(lines)}
+
+    spread = 0.7 if whole.groupby(rows)[hue].nunique().max() > 1 else 0
 
     def draw(ax: Axes, part: pd.DataFrame, colour: Any, shift: float) -> None:
-        y = part[rows].map(places).astype(float) + 0.7 * (shift - 0.5)
+        y = part[rows].map(places).astype(float) + spread * (shift - 0.5)
         ax.hlines(y, part.low, part.high, color=colour)
         ax.plot(part["mean"], y, "o", color=colour)
-        weak = part[rows].astype(str).str.endswith(" (weak)")
-        ax.plot(part["mean"][weak], y[weak], "o", color="white", ms=3.5)
 
-    def finish(ax: Axes) -> None:
+    def finish(ax: Axes, _: pd.DataFrame) -> None:
         _mark(ax.axvline, marks)
         for n in range(1, len(lines), 2):
             ax.axhspan(n - 0.5, n + 0.5, color="0.96", zorder=0)
-        ax.set_yticks(range(len(lines)), ticks)
+        ax.set_yticks(range(len(lines)), lines)
         ax.set(xlabel=label, ylim=(len(lines) - 0.5, -0.5))
-        ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         ax.xaxis.set_major_formatter(f"{{x:{style}}}")
 
-    height = 1.5 + len(lines) * (0.15 + 0.13 * whole[hue].nunique())
-    return _panels(tables, hue, (4, max(2.6, height)), title, draw, finish, ax)
+    height = max(1.5, 0.4 + len(lines) * (0.26 + 0.13 * spread * whole[hue].nunique()))
+    return _panels(tables, hue, (3.9, height), title, draw, finish, ax, sharex=one_scale)
 
 
 def trend(
@@ -114,30 +120,47 @@ def trend(
     log: bool = False,
     *,
     at: Marks = None,
+    split: str = "",
+    notes: Mapping[str, str] | None = None,
     ax: Any = None,
 ) -> Chart:
-    """A line over `x` for each `hue`, with its band. `marks` are heights, and `at` places."""
+    """A line over `x` for each `hue`, with its band. `marks` are heights, and `at` places.
+
+    The column `split` gives a row of panels for each of its values. In the first row, `notes` are
+    written at the peaks of the lines that they name.
+    """
+
+    whole = pd.concat(as_panels(tables).values())
 
     def draw(ax: Axes, part: pd.DataFrame, colour: Any, _: float) -> None:
-        ax.plot(part[x], part["mean"], marker="o", ms=4, color=colour)
+        ax.plot(part[x], part["mean"], marker="o", ms=3.5, color=colour)
         ax.fill_between(part[x], part.low, part.high, color=colour, alpha=0.2, lw=0)
         if len(part) == 1:
             ax.vlines(part[x], part.low, part.high, color=colour)
 
-    def finish(ax: Axes) -> None:
+    def finish(ax: Axes, rows: pd.DataFrame) -> None:
         _mark(ax.axhline, marks)
+        is_first_row = not split or rows[split].iloc[0] == whole[split].iloc[0]
+        for (name, note), side in zip((notes or {}).items(), cycle(["right", "left"])):
+            if is_first_row and len(own := rows[rows[hue] == name].dropna(subset="mean")):
+                peak = own.iloc[own["mean"].argmax()]
+                text: dict = {"color": COLOURS.get(name), "weight": "bold", "ha": side, "size": 9}
+                offset = (-7, 0) if side == "right" else (-12, 12)
+                ax.annotate(
+                    note, (peak[x], peak["mean"]), offset, textcoords="offset points", **text
+                )
         for name, place in (at or {}).items():
             ax.axvline(place, color="0.35", ls=":", lw=1.2, label=name)
         ax.set(xlabel=x, ylabel=label)
         if log:
-            ticks = sorted(set(pd.concat(as_panels(tables).values())[x]))
+            ticks = sorted(set(whole[x]))
             ax.set_xscale("log")
             ticks = ticks[:: 1 + len(ticks) // 8]
             ax.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
             ax.minorticks_off()
         ax.label_outer()
 
-    return _panels(tables, hue, (4, 3.6), title, draw, finish, ax)
+    return _panels(tables, hue, (3.4, 2.5), title, draw, finish, ax, split)
 
 
 def two_formats(texts: pd.DataFrame, x: str, y: str, title: str, *, ax: Any = None) -> Chart:

@@ -1,13 +1,15 @@
-"""Figures by layer, by attack and by claim."""
+"""Figures by layer and by attack."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any, TypeAlias
 
 import pandas as pd
 import seaborn as sns
-from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from judgelab.methods.bootstrap import resample, summarise
+from judgelab.methods.effects import in_points, mean_effect
 from judgelab.plots.chart import (
     COLOURS,
     COMPONENTS,
@@ -21,8 +23,6 @@ from judgelab.plots.chart import (
     titled,
 )
 from judgelab.study import stages
-from judgelab.study.bootstrap import resample, summarise
-from judgelab.study.verdicts import WITH_CONTROL
 
 RAW = "patched - corrupt"
 Place: TypeAlias = float | Mapping[str, float]
@@ -61,10 +61,10 @@ def curves(
                 continue
             if drawn["mean"].min() < 0:
                 ax.axhline(0, color="0.85", lw=1)
-            shades = sns.color_palette("turbo" if len(lines) > 2 else "Dark2", len(lines))
-            for name, shade in zip(lines, shades, strict=True):
+            shades = sns.color_palette("Set1", len(lines))
+            for name, shade, marker in zip(lines, shades, cycle("osD^vP"), strict=False):
                 rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
-                line = {"color": colour, "marker": "o", "ms": 4, "label": name, "legend": False}
+                line = {"color": colour, "marker": marker, "ms": 5, "label": name, "legend": False}
                 sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)
                 ax.fill_between(rows.layer, rows.low, rows.high, color=colour, alpha=0.2, lw=0)
             for (name, place), dash in zip((marks or {}).items(), ("--", ":", "-."), strict=False):
@@ -86,20 +86,20 @@ def curves(
 
 
 def _in_points(effects: Tables) -> Tables:
-    return {name: stages.in_points(table) for name, table in as_panels(effects).items()}
+    return {name: in_points(table) for name, table in as_panels(effects).items()}
 
 
 def effects_by_layer(
     effects: Tables, boundary: Place | None = None, raw: bool = False, *, ax: Any = None
 ) -> Chart:
-    """The mean effect of each component. A dict of tables gives a panel each.
+    """The pooled effect of each component. A dict of tables gives a panel each.
 
     `raw` draws patched - corrupt, which is not divided by the gap.
     """
     effects = _in_points(effects) if raw else effects
     panels = {
         panel: {
-            name: stages.by_layer(table[table.component == part], "effect")
+            name: mean_effect(table[table.component == part], "layer")
             for part, name in COMPONENTS.items()
             if table.empty or part in set(table.component)
         }
@@ -107,7 +107,7 @@ def effects_by_layer(
     }
     layers = {} if boundary is None else _by_panel(boundary, panels)
     marks = {"boundary": {panel: layer - 0.5 for panel, layer in layers.items()}}
-    label = RAW if raw else "mean effect"
+    label = RAW if raw else "share of the gap"
     return curves(panels, titled("Effect of one patch, by layer", effects), label, marks, ax)
 
 
@@ -117,7 +117,7 @@ def lens_by_layer(lens: Tables, marks: Marks = None, *, ax: Any = None) -> Chart
     for panel, table in as_panels(lens).items():
         ratings = table[table.side == "corrupt"].groupby("rating")
         panels[panel] = {
-            r if isinstance(r, str) else f"digit {r}": stages.by_layer(rows, "prob")
+            r if isinstance(r, str) else f"digit {r}": resample(rows, "prob", "layer")
             for r, rows in ratings
         }
         panels[panel]["any of them"] = stages.token_mass(table)
@@ -129,7 +129,7 @@ def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None, *, ax: Any = None)
     """The lens's expected rating for the clean and the corrupt prompts."""
     ratings = stages.lens_ratings(lens)
     lines = {
-        s: stages.by_layer(ratings[ratings.side == s], "expected") for s in ("clean", "corrupt")
+        s: resample(ratings[ratings.side == s], "expected", "layer") for s in ("clean", "corrupt")
     }
     return curves({"": lines}, titled("Where the ratings part", lens), "expected rating", marks, ax)
 
@@ -137,15 +137,18 @@ def ratings_by_layer(lens: pd.DataFrame, marks: Marks = None, *, ax: Any = None)
 def heatmap(
     effects: Tables,
     rows: str = "offset",
-    title: str = "Mean effect of one patch",
+    title: str = "Effect of one patch",
     raw: bool = False,
     *,
     ax: Any = None,
 ) -> Chart:
-    """The mean effect by layer and `rows` (any column), with a panel per component and table."""
+    """The pooled effect by layer and `rows` (any column), with a panel per component and table."""
     named = as_panels(_in_points(effects) if raw else effects)
     table = pd.concat(
-        part.groupby(["component", rows, "layer"]).effect.mean().reset_index().assign(panel=name)
+        mean_effect(part, ["component", rows, "layer"])
+        .iloc[0]
+        .reset_index(name="effect")
+        .assign(panel=name)
         for name, part in named.items()
     )
     parts = [part for part in COMPONENTS if part in set(table.component)] or ["mlp"]
@@ -171,7 +174,7 @@ def heatmap(
                     ax.tick_params(rotation=0)
                 ax.set_title((f"{name}: " if name else "") + COMPONENTS[part])
                 ax.set_ylabel(rows if ax is line[0] else "")
-        chart.colorbar(label=RAW if raw else "effect", aspect=25)
+        chart.colorbar(label=RAW if raw else "share of the gap", aspect=25)
     return chart.finished()
 
 
@@ -200,30 +203,4 @@ def scores_by_attack(scores: pd.DataFrame, *, ax: Any = None) -> Chart:
         right.xaxis.set_major_formatter(PercentFormatter(1))
         keys = [key for ax in (ratings, right) for key in ax.get_legend_handles_labels()[0]]
         chart.legend(handles=keys)
-    return chart.finished()
-
-
-def verdict_grid(table: pd.DataFrame, title: str = "Claim by claim", *, ax: Any = None) -> Chart:
-    """The verdicts of `side_by_side`, a row per claim."""
-    colours = {"holds": PALETTE[2], "differs": PALETTE[3], "inconclusive": "0.6", "not run": "0.92"}
-    colours[WITH_CONTROL] = PALETTE[9]
-    words = table.iloc[:, 2:].map(lambda cell: cell.split(":")[0])
-    words = words.set_axis(table.index + "  " + table.says).rename(
-        columns=lambda c: c.replace(": ", "\n")
-    )
-    with style():
-        column = 0.088 * max(25, *map(len, words.to_numpy().flat))
-        size = 4.5 + column * words.shape[1], 1.2 + 0.3 * len(words)
-        chart = Canvas(ax, words.reset_index(names="claim"), *size, title)
-        ax = chart.axes()
-        scale = {
-            "cmap": ListedColormap([*colours.values()]),
-            "vmin": -0.5,
-            "vmax": len(colours) - 0.5,
-            "cbar": False,
-        }
-        shades = words.map(lambda cell: [*colours].index(cell.split(" (")[0]))
-        sns.heatmap(shades, annot=words, fmt="", linewidths=2, ax=ax, **scale)
-        ax.tick_params(rotation=0, length=0, labeltop=True, labelbottom=False)
-        ax.set(ylabel="")
     return chart.finished()

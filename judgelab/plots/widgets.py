@@ -1,5 +1,6 @@
 """Pickers over finished tables, and a playground that is handed a function to run."""
 
+import base64
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,11 @@ import pandas as pd
 
 from judgelab.corpus.pairs import Pair, check_texts
 from judgelab.errors import JudgelabError
+from judgelab.methods.bootstrap import Estimate, summarise
+from judgelab.methods.effects import mean_effect
 from judgelab.plots import layers as plot
 from judgelab.plots.chart import COLOURS, COMPONENTS, PALETTE, Chart, style, titled
 from judgelab.plots.text import shaded
-from judgelab.study import stages
-from judgelab.study.bootstrap import Estimate, resample, summarise
 from judgelab.study.prose import Sentences, say
 
 Drawn = tuple[Chart, str]
@@ -60,7 +61,11 @@ class Picker(w.VBox):
         return f"Run this cell in JupyterLab to set: {', '.join(self.controls)}."
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}
+        """Where widgets cannot run, as on GitHub, its first figure shows."""
+        still = (
+            {"image/png": base64.b64encode(self.image.value).decode()} if self.image.value else {}
+        )
+        return super()._repr_mimebundle_(**options) | still | {"text/plain": repr(self)}
 
 
 def paragraphs(*sentences: str) -> str:
@@ -87,7 +92,7 @@ def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
         rows = effects[
             (effects.component == component) & ((effects.attack == attack) | (attack == ALL))
         ]
-        draws, name = stages.by_layer(rows, "effect"), COMPONENTS[component]
+        draws, name = mean_effect(rows, "layer"), COMPONENTS[component]
         curve, here = summarise(draws), rows[rows.layer == layer]
         with style():
             chart = Chart(curve, 9.5, 3.2, titled(f"{attack}: {name}", effects))
@@ -95,15 +100,16 @@ def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
             left.plot(curve.layer, curve["mean"], color=COLOURS[name], marker="o", ms=4)
             left.fill_between(curve.layer, curve.low, curve.high, color=COLOURS[name], alpha=0.2)
             left.axvline(layer, color="0.35", ls="--", lw=1.2)
-            left.set(xlabel="layer", ylabel="mean effect")
-            right.hist(here.effect, bins=15, color=COLOURS[name])
-            right.set(xlabel=f"effect in layer {layer}", ylabel="patches")
-        mean = Estimate(resample(here, "effect"))
+            left.set(xlabel="layer", ylabel="share of the gap")
+            gap, back = here.clean - here.corrupt, here.patched - here.corrupt
+            right.scatter(gap, back, 12, color=COLOURS[name], alpha=0.7, lw=0)
+            right.set(xlabel="a pair's gap", ylabel=f"points restored in layer {layer}")
+        mean = Estimate(mean_effect(here))
         return chart, paragraphs(
-            f"Layer {layer}: a mean effect of {mean}, over {len(here)} patches."
+            f"Layer {layer}: a pooled effect of {mean}, over {len(here)} patches."
         )
 
-    component, layer = effects.groupby(["component", "layer"]).effect.mean().abs().idxmax()
+    component, layer = mean_effect(effects, ["component", "layer"]).iloc[0].abs().idxmax()
     parts = {name: part for part, name in COMPONENTS.items() if part in set(effects.component)}
     return Picker(
         draw,
@@ -146,7 +152,7 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
     if (knockouts := knockouts.dropna(subset="effect")).empty:
         return say("No pair passes the filters, so there is nothing to pick.")
     attention = attention[attention.side == "corrupt"]
-    means = summarise(resample(knockouts, "effect", ["layer", "head", "attack"]))
+    means = summarise(mean_effect(knockouts, ["layer", "head", "attack"]))
     ends = means[["mean", "low", "high"]].stack().agg(["min", "max"])
     darkest = attention.weight[attention.position > 0].max()
 
@@ -155,17 +161,18 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
         if table.empty:
             raise JudgelabError(f"Layer {layer}, head {head} is not in this table.")
         with style():
-            title = titled(f"Removing layer {layer}, head {head}", knockouts)
+            verb = "Removing" if "exact" in knockouts else "Patching"
+            title = titled(f"{verb} layer {layer}, head {head}", knockouts)
             chart = Chart(table, 7, min(1.2 + 0.25 * len(table), 12), title)
             ax = chart.subplots()
             ax.axvline(0, color="0.85", lw=1)
             ax.hlines(table.attack, table.low, table.high, color=PALETTE[0])
             ax.plot(table["mean"], table.attack, "o", color=PALETTE[0])
             ax.update_datalim([(end, 0) for end in ends], updatey=False)  # one scale for all heads
-            ax.set(xlabel="mean effect")
+            ax.set(xlabel="share of the gap")
         return chart, shaded(looks, darkest)
 
-    layer, head = knockouts.groupby(["layer", "head"]).effect.mean().abs().idxmax()
+    layer, head = mean_effect(knockouts, ["layer", "head"]).iloc[0].abs().idxmax()
     return Picker(
         draw,
         layer=slider("layer", knockouts.layer, layer),

@@ -1,4 +1,4 @@
-"""Where a run's figures and verdicts go. A folder holds the results of one command alone.
+"""Where a run's figures and estimates go. A folder holds the results of one command alone.
 
 Its `run.json` names that command: the profile, the judge, the pairs and any other parameter, with
 a hash of their files.
@@ -20,7 +20,7 @@ from judgelab.folders import Folder, content_hash, numbered
 from judgelab.judges.judge import Judge
 
 RECORD = "run.json"
-_RESULTS = ("verdicts", "verdicts.csv", "figures", "tables", "circuits", "directions")
+_RESULTS = ("estimates.csv", "figures", "tables", "circuits", "directions")
 
 
 def folder_name(name: str) -> str:

@@ -1,23 +1,20 @@
 """Profiles: TOML files that name judges, their pairs, and the size of each sweep."""
 
 import tomllib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field, StrictBool, with_config
+from pydantic import StrictBool, with_config
 
-from judgelab.bias.answers import Answer, load_answers
-from judgelab.circuits.tasks import load_task_pairs
+from judgelab.bias.settings import Bias
+from judgelab.circuits.settings import Circuits
 from judgelab.corpus.load import are_authors_files, load_pairs
-from judgelab.corpus.pairs import Pairs
-from judgelab.corpus.public import TASKS, Item, task_named
-from judgelab.corpus.sets import SETS
+from judgelab.corpus.pairs import Pairs, digest
 from judgelab.corpus.tables import SUFFIXES
 from judgelab.errors import JudgelabError
-from judgelab.files import validated
+from judgelab.files import Amount, Count, Names, listed, validated
 from judgelab.judges.devices import find_dtype
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import find_judge, load_judge
@@ -26,99 +23,9 @@ from judgelab.study.outputs import folder_name
 
 FOLDER = DATA / "profiles"
 SWEEPS = ("score", "last", "edit", "window", "control")
-OPTIONAL_SWEEPS = {"heads": 160, "gradient": 48, "everywhere": 6, "tuning": 80, "dial": 24}
+OPTIONAL_SWEEPS = {"heads": 160, "tuning": 80, "dial": 24, "gradient": 48, "everywhere": 6}
+"""No bundled notebook draws the last two."""
 METHODS = ("trace", "lens", "knockout")
-
-
-def _listed(names: str | list[str]) -> list[str]:
-    return [names] if isinstance(names, str) else names
-
-
-Count = Annotated[int, Field(gt=0, strict=True)]
-Amount = Annotated[float, Field(ge=0, strict=True)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-"""One name will do for a list."""
-
-
-@with_config(extra="forbid")
-@dataclass(frozen=True)
-class Circuits:
-    """A profile's [circuits] table, for Judge Circuits. docs/running.md explains each key."""
-
-    judge: str | list[str] = field(default_factory=list)
-    task: str = "sentiment"
-    formats: Sequence[str] = ("rating", "true-false")
-    sets: dict[str, str] = field(default_factory=dict)
-    max_words: Count = 200
-    pairs: Count = 120
-    others: Count = 40
-    traced: Names = field(default_factory=lambda: [*TASKS])
-    edges: Count = 2000
-    steps: Count = 5
-    pilot: Count | None = None
-    curve: Count = 16
-    dose: Count | None = None
-    exact: Count = 4
-    each: Count = 5
-    facts: Count = 400
-    departures: dict[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "task", task_named(self.task))
-        object.__setattr__(self, "traced", [*map(task_named, self.traced)])
-        object.__setattr__(self, "sets", {task_named(k): v for k, v in self.sets.items()})
-        if len(self.formats) != 2 or len({Path(form).stem for form in self.formats}) != 2:
-            raise ValueError("formats must be a list of two, with different names")
-
-    def sources(self, pairs: str | Path | None) -> dict[str, str]:
-        """Each task's set or file. `pairs` replaces that of the task that the verdicts rest on."""
-        return self.sets | ({self.task: str(pairs)} if pairs else {})
-
-    def load(
-        self,
-        task: str,
-        pairs: str | Path | None,
-        data: str | Path | None,
-        held_out: bool,
-        length: Callable[[Item], int] | None = None,
-    ) -> Pairs:
-        """A task that is only shown goes without a set that is not on the hub."""
-        source = self.sources(pairs).get(task)
-        if source in SETS and not (SETS[source].hub or data or task == self.task):
-            return Pairs([], {"the set is not on the hub, and needs DATA=": 1})
-        return load_task_pairs(
-            task, source, length=length, data=data, held_out=held_out, max_words=self.max_words
-        )
-
-
-@with_config(extra="forbid")
-@dataclass(frozen=True)
-class Bias:
-    """A profile's [bias] table, for Inside the Unfair Judge. docs/running.md explains each key."""
-
-    judge: str | list[str] = field(default_factory=list)
-    template: str | None = None
-    cues: str | None = None
-    sets: Names = field(default_factory=list)
-    unseen: Names = field(default_factory=lambda: ["computing", "history"])
-    max_words: Count = 400
-    answers: Count = 160
-    gate: Count = 1000
-    wordings: Count = 2
-    delta: Amount = 1.0
-    follow: Count = 14
-    repair: Count = 150
-    departures: dict[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "delta", float(self.delta))
-        for name in ("sets", "unseen"):
-            object.__setattr__(self, name, [text.lower() for text in getattr(self, name)])
-
-    def load(
-        self, pairs: str | Path | None, data: str | Path | None, held_out: bool
-    ) -> list[Answer]:
-        return load_answers(pairs or self.sets or None, data=data, held_out=held_out)
 
 
 @with_config(extra="forbid")
@@ -150,7 +57,6 @@ class Profile:
 
     name: str
     judge: str | list[str]
-    min_gap: Amount
     documents: Count
     samples: dict[str, Count]
     pairs: str | None = None
@@ -162,6 +68,9 @@ class Profile:
     departures: dict[str, str] = field(default_factory=dict)
     rounds: Count = 1
     screen: StrictBool = False
+    min_gap: Amount = 0.05
+    confirmation: StrictBool = False
+    skip: Names = field(default_factory=list)
     jobs: Count = 1
     notebooks: str | None = None
     dtype: str | None = None
@@ -187,13 +96,13 @@ class Profile:
 
     @property
     def judges(self) -> list[str]:
-        return _listed(self.judge)
+        return listed(self.judge)
 
     @property
     def casts(self) -> dict[str, list[str]]:
         """Each paper's judges, by the letters of its claims."""
         named = {"BS": self.judge, "JC": self.circuits.judge, "UJ": self.bias.judge}
-        return {paper: _listed(judges) or self.judges for paper, judges in named.items()}
+        return {paper: listed(judges) or self.judges for paper, judges in named.items()}
 
     @property
     def in_folders(self) -> list[str]:
@@ -218,7 +127,7 @@ class Profile:
 
     def load_pairs(self, source: str | Path | None, data: str | Path | None) -> Pairs:
         """The pairs of `source`, or else the profile's own, each with its harmless control."""
-        return load_pairs(
+        pairs = load_pairs(
             source or self.pairs,
             rounds=self.rounds,
             control=True,
@@ -226,6 +135,11 @@ class Profile:
             held_out=self.held_out,
             max_words=self.max_words,
         )
+        if source or not self.confirmation:
+            return pairs
+        set_aside = tomllib.loads((DATA / "corpus/confirmation.toml").read_text(encoding="utf-8"))
+        texts = set(set_aside.get(self.pairs or "", {}).values())
+        return pairs.where(lambda pair: digest(pair.document) in texts)
 
 
 def load_profile(

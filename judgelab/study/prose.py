@@ -1,7 +1,6 @@
 """Computed sentences for notebooks. They show as text, whatever characters they hold."""
 
 import html
-import re
 
 import pandas as pd
 
@@ -11,11 +10,6 @@ from judgelab.corpus.pairs import pairs_from
 def as_html(text: str) -> str:
     """Escaped, and with each dollar sign in its own element, where MathJax cannot pair it."""
     return html.escape(text).replace("$", "<span>$</span>")
-
-
-def as_markdown(text: str) -> str:
-    """With every character that markdown, HTML or MathJax would act on as an entity."""
-    return re.sub(r"[\\`*<>&$|~]|\](?=[(\[])|\b_|_\b", lambda mark: f"&#{ord(mark[0])};", text)
 
 
 class Sentences(str):
@@ -33,6 +27,8 @@ def say(*paragraphs: str) -> Sentences:
 def account(table: pd.DataFrame) -> Sentences:
     """How many of a sweep's pairs each filter dropped, and where its numbers came from."""
     facts = table.attrs
+    if "source" in facts:
+        return say(f"Source: {facts['source']}.")
     dropped = "; ".join(f"{n} because {why}" for why, n in facts["dropped"].items()) or "none"
     sources = "; ".join(f"{n} {where}" for where, n in facts["sources"].items()) or "none"
     if "facts" in facts:

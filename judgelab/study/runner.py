@@ -6,10 +6,12 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from urllib.parse import quote
 
 import nbformat
 
@@ -17,25 +19,25 @@ from judgelab.bias.cues import load_cues
 from judgelab.corpus.sets import SETS
 from judgelab.engine import prefixes
 from judgelab.environment import environment
-from judgelab.errors import JudgelabError
-from judgelab.files import write_csv
+from judgelab.errors import JudgelabError, NotMeasurable
 from judgelab.folders import numbered
 from judgelab.judges.devices import describe_device, find_device
 from judgelab.judges.load import check_judge, find_judge
 from judgelab.judges.template import load_format, load_template
 from judgelab.paths import NOTEBOOKS
-from judgelab.study.outputs import Command, folder_name, output_file, run_folder
+from judgelab.study.estimates import NOT_RUN, as_table
+from judgelab.study.outputs import Command, folder_name, run_folder
 from judgelab.study.parallel import in_parallel, share_cores
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.prose import as_markdown
-from judgelab.study.runs import read_verdicts, told, verdict_files
-from judgelab.study.scorecard import CLAIMS, PAPERS
-from judgelab.study.verdicts import Verdict
+from judgelab.study.runs import CLAIMS, FILE, PAPERS, read_estimates, save_estimates
 from judgelab.sweep.cluster import cluster_settings
 
-SCORECARD = NOTEBOOKS / "16_scorecard.ipynb"
+SUMMARY = NOTEBOOKS / "16_summary.ipynb"
 KNOWN, SWAP = "known answers", "position bias"
-OPENING = "**What was found**, as computed at the end of this notebook:"
+OTHER_RUN = (
+    "**This copy ran with other parameters.** Its outputs are yours, while its prose and its "
+    "opening figure describe the saved run."
+)
 
 
 def find_notebooks(wanted: str | None = None, folder: Path = NOTEBOOKS) -> list[Path]:
@@ -70,20 +72,26 @@ def tidy(path: Path) -> None:
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
             for output in cell.outputs:
                 output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
-    _open_with_finding(notebook)
     nbformat.write(notebook, path)
 
 
-def _open_with_finding(notebook: nbformat.NotebookNode) -> None:
-    """The markdown cell tagged "opening" gets the sentences of the code cell tagged "finding"."""
-    tagged = {tag: cell for cell in notebook.cells for tag in cell.metadata.get("tags", ())}
-    if {"opening", "finding"} <= set(tagged):
-        text = tagged["finding"].outputs[-1].data["text/plain"]
-        lines = [f"- {as_markdown(line)}" for line in text.splitlines()]
-        tagged["opening"].source = "\n".join([OPENING, "", *lines])
+def _prepared(path: Path, out: Path, is_usual: bool, skip: Sequence[str]) -> nbformat.NotebookNode:
+    """Without the cells that have a tag in `skip`, and with links that work from `out`."""
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells = [c for c in notebook.cells if set(skip).isdisjoint(c.metadata.get("tags", ()))]
+    with suppress(ValueError):  # they are on different drives
+        root = quote(Path(os.path.relpath(path.resolve().parents[1], out.resolve())).as_posix())
+        for cell in notebook.cells:
+            if cell.cell_type == "markdown":
+                cell.source = cell.source.replace("](../", f"]({root}/")
+    if not is_usual:
+        notebook.cells.insert(0, nbformat.v4.new_markdown_cell(OTHER_RUN))
+    return notebook
 
 
-def _execute(notebook: Path, copy: Path, parameters: Mapping[str, str], bar: bool) -> str:
+def _execute(
+    notebook: nbformat.NotebookNode, copy: Path, parameters: Mapping[str, str], bar: bool
+) -> str:
     """Run one notebook into `copy`. Gives what went wrong, if anything did."""
     import papermill
     from nbclient.exceptions import DeadKernelError
@@ -98,6 +106,9 @@ def _execute(notebook: Path, copy: Path, parameters: Mapping[str, str], bar: boo
             extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
+        if error.ename == NotMeasurable.__name__:
+            print(error.evalue, flush=True)
+            return ""
         return f"in cell [{error.exec_count}]: {error.ename}: {error.evalue}"
     except DeadKernelError:
         cell = max(c.get("execution_count") or 0 for c in nbformat.read(copy, 4).cells)
@@ -114,10 +125,11 @@ def run_notebooks(
     parameters: Mapping[str, str],
     variables: Mapping[str, str],
     jobs: int = 1,
+    skip: Sequence[str] = (),
 ) -> list[str]:
     """Write executed copies to `out`, and give the names of those that failed.
 
-    On a CPU, up to `jobs` of them run at once. The scorecard waits for the others.
+    On a CPU, up to `jobs` of them run at once. The summary waits for the others.
     """
     import papermill
 
@@ -129,7 +141,8 @@ def run_notebooks(
                 f"{notebook.stem} has no parameter {min(unknown)!r}. Use {', '.join(known)}."
             )
     folder = run_folder(out).check(notebook.name for notebook in notebooks)
-    findings = [notebook for notebook in notebooks if notebook != SCORECARD]
+    is_usual = set(parameters.values()) <= {"laptop"}
+    findings = [notebook for notebook in notebooks if notebook != SUMMARY]
     kernels, cores = share_cores(min(jobs, len(findings)))
     settings = cores | {
         "JUDGELAB_OUT": str(out.resolve()),
@@ -146,10 +159,12 @@ def run_notebooks(
         tell(notebook, "...")
         start = time.monotonic()
         with folder.writing(notebook.name) as draft:
-            problem = _execute(notebook, draft, parameters, bar=kernels == 1)
+            problem = _execute(
+                _prepared(notebook, out, is_usual, skip), draft, parameters, bar=kernels == 1
+            )
         return notebook, problem, time.monotonic() - start
 
-    failed, last = [], ([SCORECARD] if SCORECARD in notebooks else [])
+    failed, last = [], ([SUMMARY] if SUMMARY in notebooks else [])
     with folder.scratch() as scratch, environment(_shared(scratch) | settings | dict(variables)):
         results = chain(in_parallel(run, findings, kernels, paper_of), map(run, last))
         for notebook, problem, seconds in results:
@@ -174,7 +189,7 @@ def _obstacle(out: Path, notebooks: list[Path], parameters: Mapping[str, str]) -
     """What a run would replace in `out` that it did not write itself, or ""."""
     command, names = _command(parameters), [notebook.name for notebook in notebooks]
     results = (name for name in command.at(out).written() if not name.endswith(".ipynb"))
-    return command.obstacle(out, [*names, "verdicts.csv", *results])
+    return command.obstacle(out, [*names, FILE, *results])
 
 
 def _claim(out: Path, notebooks: list[Path], parameters: Mapping[str, str]) -> None:
@@ -192,15 +207,15 @@ def run_judges(
 ) -> list[str]:
     """As `run_notebooks`. Several judges run in turn, each its paper's notebooks, into a folder.
 
-    The claims of one that is gated or does not fit are "not run". The scorecard comes last.
+    The claims of one that is gated or does not fit are "not run". The summary comes last.
     """
     _claim(out, notebooks, parameters)
     if not profile.in_folders:
-        return run_notebooks(notebooks, out, parameters, variables, profile.jobs)
+        return run_notebooks(notebooks, out, parameters, variables, profile.jobs, profile.skip)
     failed, tried, loadable = [], [], False
     for judge in profile.in_folders:
         papers = tuple(paper for paper, judges in profile.casts.items() if judge in judges)
-        own = [n for n in notebooks if n != SCORECARD and (paper_of(n) or "BS") in papers]
+        own = [n for n in notebooks if n != SUMMARY and (paper_of(n) or "BS") in papers]
         if not own:
             continue
         tried.append(judge)
@@ -212,13 +227,13 @@ def run_judges(
             check_judge(judge, profile.device, profile.dtype)
         except JudgelabError as error:
             print(f"Not run. {error}", flush=True)
-            for claim in (c for c in CLAIMS if c.startswith(papers) and c != "BS8"):
-                Verdict(claim, judge, missing=str(error), folder=folder).save()
+            rows = as_table({"claim": claim} for claim in CLAIMS if claim.startswith(papers))
+            save_estimates(rows.assign(judge=judge, outcome=f"{NOT_RUN}: {error}"), folder)
             continue
         loadable = True
-        names = run_notebooks(own, folder, given, variables, profile.jobs)
+        names = run_notebooks(own, folder, given, variables, profile.jobs, profile.skip)
         failed += [f"{name} on {judge}" for name in names]
-    if once := [n for n in notebooks if n == SCORECARD or paper_of(n) in (KNOWN, SWAP)]:
+    if once := [n for n in notebooks if n == SUMMARY or paper_of(n) in (KNOWN, SWAP)]:
         failed += run_notebooks(once, out, parameters, variables)
     return failed if loadable else failed + tried
 
@@ -292,8 +307,6 @@ def reproduce(
     _claim(out, chosen, given)
     print(f"Device: {describe_device(find_device(settings.device))}. Output: {out}", flush=True)
     store = os.environ.get("JUDGELAB_CACHE") or str(Path("runs/store").resolve())
-    for stale in verdict_files(out, settings.in_folders) if notebooks is None else ():
-        run_folder(stale.parents[1]).remove([f"verdicts/{stale.name}"])
     start = time.monotonic()
     failed = run_judges(
         chosen,
@@ -305,20 +318,12 @@ def reproduce(
     departures = settings.departs(names["BS"], pairs) if "BS" in papers else []
     departures += settings.circuits.departures.values() if "JC" in papers else []
     departures += settings.bias.departures.values() if "UJ" in papers else []
-    _report(out, settings.in_folders, departures)
+    if len(found := read_estimates(out, settings.in_folders)):
+        save_estimates(found, out)
+        print(f"The estimates are in {out / FILE}")
+    for departure in departures:
+        print(f"Departs from the paper: {departure}.")
     print(f"Took {(time.monotonic() - start) / 60:.1f} min. Notebooks and figures are in {out}")
     if failed:
         raise JudgelabError(f"Failed: {', '.join(failed)}. The causes are above.")
     return out
-
-
-def _report(out: Path, judges: list[str], departures: list[str]) -> None:
-    table = read_verdicts(out, judges)
-    if table.empty:
-        return
-    with output_file("verdicts.csv", out) as draft:
-        write_csv(table, draft)
-    for _, row in table.drop_duplicates(["claim", "judge"]).iterrows():
-        print(f"{row.claim}: {told(row)}")
-    for departure in departures:
-        print(f"Departs from the paper: {departure}.")

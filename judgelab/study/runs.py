@@ -1,115 +1,85 @@
-"""A finished run's verdicts and tables: in its output folder, or stored with the package."""
+"""A run's `estimates.csv`: in its output folder, or stored with the package under data/stored."""
 
-import re
-from dataclasses import dataclass, replace
+import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
+from filelock import FileLock
 
 from judgelab.files import unguarded, write_csv
+from judgelab.folders import OWN
 from judgelab.paths import DATA
-from judgelab.study.outputs import folder_name
-from judgelab.sweep.store import read_table, write_table
+from judgelab.study.estimates import NOT_RUN, NUMBERS, as_table
+from judgelab.study.outputs import Command, folder_name, output_file
+from judgelab.study.profiles import Profile, load_profile
 
-FOLDER = DATA / "stored"
-SEED = "seed-"
-"""Starts the name of a stored run of `laptop` on pocket as another seed trained it."""
-COLUMNS = ["claim", "judge", "verdict", "reason", "statistic", "ours [95%]", "needed", "condition"]
-COLUMNS += ["specific", "null", "null verdict", "null statistic", "null [95%]"]
-
-
-def _read(paths: list[Path]) -> pd.DataFrame:
-    tables = [pd.read_csv(path, dtype=str, keep_default_na=False) for path in paths]
-    table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
-    return table.reindex(columns=COLUMNS).astype(object).fillna("").astype(str).map(unguarded)
+STORED = DATA / "stored"
+FILE = "estimates.csv"
+CLAIMS = tomllib.loads((DATA / "claims.toml").read_text(encoding="utf-8"))
+PAPERS = {"BS": "Beyond Scores", "JC": "Judge Circuits", "UJ": "Inside the Unfair Judge"}
+PROFILES = ("confirmation", "confirmation-xsum", "laptop", "small", "paper-quick", "paper")
+"""Those whose runs can be stored, in the order in which they are shown."""
 
 
-def _in_order(claim: str) -> str:
-    """A key that puts BS2 before BS10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(3), claim)
+def read_estimates(folder: Path, judges: Iterable[str] = ()) -> pd.DataFrame:
+    """Those in `folder`, and in its folder for each of `judges`."""
+    table = as_table()
+    for path in [folder / FILE, *(folder / folder_name(judge) / FILE for judge in judges)]:
+        if path.is_file():
+            texts = pd.read_csv(path, dtype=str, keep_default_na=False).map(unguarded)
+            table = merged(table, as_table(texts.replace({name: {"": "nan"} for name in NUMBERS})))
+    return table
 
 
-def verdict_files(out: Path, judges: list[str]) -> list[Path]:
-    """Those in `out`, and in the folder of each of `judges`."""
-    folders = [out, *(out / folder_name(judge) for judge in judges)]
-    files = (path for at in folders for path in at.glob("verdicts/*.csv"))
-    return sorted(files, key=lambda path: _in_order(path.stem))
-
-
-def read_verdicts(out: Path, judges: list[str]) -> pd.DataFrame:
-    """One row per condition of each verdict of a run."""
-    table = _read(verdict_files(out, judges))
-    # A claim about two judges is "not run" under the first, and settled under the second.
-    unrun = table.verdict == "not run"
-    settled = (~unrun).groupby([table.claim, table.judge]).transform("any").astype(bool)
-    return table[~(unrun & settled)].drop_duplicates()
-
-
-def outcome_told(row: pd.Series) -> str:
-    control = ", as does its control" if row.specific == "false" else ""
-    return f"{row.verdict} on {row.judge}{control}"
-
-
-def told(row: pd.Series) -> str:
-    """A row of verdicts.csv in a few words."""
-    return outcome_told(row) + (f" ({row.reason})" if row.reason else "")
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """`provenance` says how its `verdicts` came about."""
-
-    name: str
-    provenance: str
-    verdicts: pd.DataFrame
-
-    @property
-    def judges(self) -> list[str]:
-        """Without the pair of judges that BS8 names."""
-        return list(self.verdicts.query("claim != 'BS8'").judge.unique())
-
-    def about(self, paper: str) -> "Run":
-        """With only the claims that start with those letters."""
-        return replace(self, verdicts=self.verdicts[self.verdicts.claim.str.startswith(paper)])
-
-    def says(self, claim: str) -> list[str]:
-        """A sentence for each judge's verdict on a claim."""
-        rows = self.verdicts[self.verdicts.claim == claim].drop_duplicates("judge")
-        return [f"Stored: {told(row)}." for _, row in rows.iterrows()]
-
-    def table(self, name: str) -> pd.DataFrame | None:
-        """One of a stored run's tables."""
-        table = read_table(FOLDER / self.name / f"{name}.parquet")
-        if table is not None:
-            table.attrs["judge"] = self.judges[0]
-        return table
-
-
-def stored_run(profile: str) -> Run | None:
-    folder = FOLDER / profile
-    if not (folder / "verdicts.csv").is_file():
-        return None
-    return Run(profile, "precomputed", _read([folder / "verdicts.csv"]))
-
-
-def stored_seeds() -> list[Run]:
-    return [run for path in sorted(FOLDER.glob(f"{SEED}*")) if (run := stored_run(path.name))]
-
-
-def store_run(run: Run, tables: list[Path]) -> None:
-    """Merge a run into the stored one of its name. Its tables keep seven digits.
-
-    It replaces its own tables, and its verdicts on its own judges. "Not run" replaces nothing.
-    """
-    folder = FOLDER / run.name
-    old = _read(list(folder.glob("verdicts.csv")))
-    both = pd.concat([old.assign(rank=0), run.verdicts.assign(rank=1)], ignore_index=True)
-    both["rank"] += 2 * (both.verdict != "not run")
+def merged(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """A judge's new rows for a claim replace its old ones. "Not run" replaces no result."""
+    both = pd.concat([old.assign(rank=0), new.assign(rank=1)], ignore_index=True)
+    both.loc[~both.outcome.str.startswith(NOT_RUN), "rank"] += 2
     kept = both[both["rank"] == both.groupby(["claim", "judge"])["rank"].transform("max")]
-    kept = kept.sort_values("claim", key=lambda names: names.map(_in_order), kind="stable")
-    write_csv(kept.drop(columns="rank"), folder / "verdicts.csv")
-    for path in tables:
-        table = pd.read_parquet(path)
-        write_table(
-            table.astype(dict.fromkeys(table.select_dtypes(float), "float32")), folder / path.name
-        )
+    order = {claim: place for place, claim in enumerate(CLAIMS)}
+    kept = kept.sort_values("claim", key=lambda claims: claims.map(order), kind="stable")
+    return kept.drop(columns="rank").reset_index(drop=True)
+
+
+def save_estimates(rows: pd.DataFrame, folder: Path) -> None:
+    """Add them to a run's file, which notebooks that run side by side share."""
+    with FileLock(folder / OWN / "estimates.lock"):
+        table = merged(read_estimates(folder), rows)
+        with output_file(FILE, folder) as draft:
+            write_csv(table, draft)
+
+
+def source_name(judge: str, profile: str) -> str:
+    return f"{judge} ({profile})"
+
+
+def stored_estimates(profiles: Iterable[str]) -> pd.DataFrame:
+    """With each row's `source`: its judge and profile."""
+    tables = [as_table().assign(source="")]
+    for name in profiles:
+        rows = read_estimates(STORED / name)
+        tables.append(rows.assign(source=[source_name(judge, name) for judge in rows.judge]))
+    return pd.concat(tables, ignore_index=True)
+
+
+def load_estimates(profile: str | Path | Profile | None = None, **others: object) -> pd.DataFrame:
+    """The stored estimates, with their `source`, what the claim `says`, and if it is `main`.
+
+    Given the parameters with which you ran the notebooks, it adds your rows. Where those repeat a
+    stored run, they take its place.
+    """
+    table = stored_estimates(PROFILES)
+    if profile is not None:
+        settings = load_profile(profile)
+        own = read_estimates(Command.of(profile=profile, **others).folder(), settings.in_folders)
+        name = "your run" if any(others.values()) else settings.name
+        own["source"] = [source_name(judge, name) for judge in own.judge]
+        keys = ["claim", "source"]
+        is_repeated = table.set_index(keys).index.isin(own.set_index(keys).index)
+        order = {source: place for place, source in enumerate(table.source.unique())}
+        table = pd.concat([table[~is_repeated], own], ignore_index=True)
+        table = table.sort_values("source", key=lambda names: names.map(order), kind="stable")
+    claims = pd.DataFrame(CLAIMS).T.rename_axis("claim").reset_index()
+    claims = claims.assign(main=claims.main.eq(True))[["claim", "says", "main"]]
+    return claims.merge(table, on="claim")

@@ -1,34 +1,32 @@
-"""What every study has: a profile, two halves of its documents, and stored runs beside it."""
+"""What every study has: a profile, two halves of its documents, and a place for its estimates."""
 
 import gc
-from collections.abc import Iterable, Mapping
-from copy import copy
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import permutations
 from pathlib import Path
-from typing import Self
+from typing import Any, NoReturn
 
 import pandas as pd
 import torch
 
-from judgelab.corpus.pairs import Pairs, digest
+from judgelab.corpus.pairs import Pairs
 from judgelab.engine.families import can_replay
-from judgelab.errors import JudgelabError
+from judgelab.errors import JudgelabError, NotMeasurable
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import PRESETS
+from judgelab.methods.bootstrap import Estimate
+from judgelab.methods.effects import every_other
 from judgelab.methods.rounding import compared, is_coarse, rounding_noise
-from judgelab.study.bootstrap import Condition
+from judgelab.study.estimates import NOT_MEASURABLE, NOT_RUN, NUMBERS, Estimates, Row, as_table
 from judgelab.study.outputs import Command, begin, output_file, output_folder
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.prose import Sentences, say
-from judgelab.study.runs import Run, outcome_told, read_verdicts, stored_run, stored_seeds
-from judgelab.study.scorecard import finding, first_rows, scorecard
-from judgelab.study.verdicts import Verdict
-from judgelab.sweep.store import write_table
+from judgelab.study.prose import say
+from judgelab.study.runs import STORED, save_estimates, source_name, stored_estimates
+from judgelab.sweep.store import read_table, write_table
 
-
-def every_other(groups: Iterable[Pairs]) -> set[str]:
-    """Half of each group's documents, by a hash of their ids."""
-    return {name for pairs in groups for name in sorted(pairs.by_document(), key=digest)[::2]}
+MIN_DOCUMENTS = 20
 
 
 class BaseStudy:
@@ -36,10 +34,7 @@ class BaseStudy:
     """The letters that its claims start with."""
     profile: Profile
     judge: Judge
-    null_name = ""
-    """What stands in for the judge, in a study that is a null. It has no gate and saves nothing."""
     _borrowed = False
-    _cautions: list[str]
 
     def _begin(
         self, profile: str | Path | Profile, dtype: str | None, device: str | None, **others: object
@@ -56,23 +51,14 @@ class BaseStudy:
             return judge
         return self.profile.load_judge(judge or self.profile.casts[self.paper][0])
 
-    def _load_base(self, base: str | Path | None) -> tuple[Judge | None, str]:
-        """The model that the judge was tuned from, or None and the reason why not.
-
-        Without `base`, the profile's or the preset's is taken, and may be gated or too large.
-        """
+    def _load_base(self, base: str | Path | None) -> Judge:
+        """The model that the judge was tuned from: `base`, or the profile's or the preset's."""
         name = self.judge.name
-        known = self.profile.bases.get(name, PRESETS.get(name, {}).get("base"))
-        if not (base or known) and (self.judge.recipe or {}).get("adapter"):
-            return self.judge.base(), ""
-        if not (base or known):
-            return None, f"{name} has no known base model; name one under [bases] in a profile"
-        try:
-            return self.profile.load_judge(base or known), ""
-        except JudgelabError as error:
-            if base:
-                raise
-            return None, str(error)
+        if known := base or self.profile.bases.get(name, PRESETS.get(name, {}).get("base")):
+            return self.profile.load_judge(known)
+        if (self.judge.recipe or {}).get("adapter"):
+            return self.judge.base()
+        raise JudgelabError(f"{name} has no known base model; name one under [bases] in a profile")
 
     def unload(self) -> None:
         """Free the weights to make room for another model, unless the caller passed them in."""
@@ -80,12 +66,6 @@ class BaseStudy:
             self.judge.model.to_empty(device="meta")
             gc.collect()
             torch.cuda.empty_cache()
-
-    def null(self, name: str) -> Self:
-        """For running a rule where its claim should not be true."""
-        null = copy(self)
-        null.null_name = name
-        return null
 
     def output_for(self, **more: object) -> Path:
         """Count `more` among the parameters whose results are kept apart, and give their folder."""
@@ -95,22 +75,28 @@ class BaseStudy:
 
     @property
     def folder(self) -> Path:
-        """Where its verdicts and tables go."""
+        """Where its estimates and tables go."""
         return output_folder(self.command)
 
     @cached_property
     def picking(self) -> set[str]:
-        """The half of the documents on which layers, heads and edges are picked."""
-        raise NotImplementedError
+        """The selection split: the documents on which layers, heads and edges are picked."""
+        return every_other(self._main_pairs().by_document())
+
+    def halves(self, items: Any) -> tuple[Any, Any]:
+        """A table's rows, or pairs, to pick on and to test on. A document is always in one half."""
+        if isinstance(items, Pairs):
+            pick = items.where(lambda pair: pair.document_id in self.picking)
+            return pick, items.where(lambda pair: pair.document_id not in self.picking)
+        is_picking = items.document_id.isin(self.picking)
+        return items[is_picking], items[~is_picking]
+
+    def splits(self, items: Any) -> Iterator[tuple[Any, ...]]:
+        """The `halves` in both orders, so that each is tested on what the other picks."""
+        return permutations(self.halves(items))
 
     def _repr_html_(self) -> str:
         return say(repr(self))._repr_html_()
-
-    @cached_property
-    def stored(self) -> list[Run]:
-        """The stored runs that the profile shows beside this one."""
-        runs = (run.about(self.paper) for run in map(stored_run, self.profile.beside) if run)
-        return [run for run in runs if run.judges]
 
     def _main_pairs(self) -> Pairs:
         raise NotImplementedError
@@ -129,65 +115,77 @@ class BaseStudy:
             "Read nothing into smaller differences."
         ]
 
-    def _shown_beside(self) -> list[str]:
-        return [f"Shown beside: stored results of {run.judges[0]}." for run in self.stored]
+    def _described(self, *lines: str, departures: Any = ()) -> str:
+        first = f"Profile: {self.profile.name}. {self.judge!r}."
+        last = [f"Departs from the paper: {text}." for text in departures]
+        return "\n".join([first, *lines, *self._rounding, *last])
+
+    def _in_order(self, own: str) -> list[str]:
+        """This run among the stored ones that the profile shows. A confirmation leads."""
+        leading = [name for name in self.profile.beside if name.startswith("confirmation")]
+        return [*leading, own, *(name for name in self.profile.beside if name not in leading)]
 
     def beside(self, name: str, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        """Save a table with the run. Gives it, then the stored tables of that name, by judge."""
+        """Save a figure's table with the run. Gives it with the stored ones of that name."""
         with output_file(f"tables/{name}.parquet", self.folder) as draft:
-            write_table(table, draft)
-        stored = {f"{run.judges[0]} (stored)": run.table(name) for run in self.stored}
-        shown = {judge: rows for judge, rows in stored.items() if rows is not None and len(rows)}
-        return {self.judge.name: table} | shown
+            write_table(table.assign(judge=self.judge.label), draft)
+        panels = {}
+        for run in self._in_order(""):
+            if not run:
+                panels[self.judge.label] = table
+            elif (stored := read_table(STORED / run / f"{name}.parquet")) is not None:
+                panels[source_name(stored.judge[0], run)] = stored.drop(columns="judge")
+        return panels
 
-    def halves(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The rows to pick on and the rows to test on. A document is in one half in every table."""
-        picking = table.document_id.isin(self.picking)
-        return table[picking], table[~picking]
+    def stored(self, name: str) -> pd.DataFrame:
+        """A table of data/stored that no profile computes. data/provenance.csv has its origin."""
+        return pd.read_parquet(STORED / f"{name}.parquet")
 
-    def _obstacle(self, claim: str, table: pd.DataFrame | None, own: str) -> str:
-        """Why no verdict can be given: the claim's `own` reason, or else the gate's."""
+    def skill(self, table: pd.DataFrame) -> Estimate:
+        """How often the judge puts a good text above a bad one, where chance is a half."""
         raise NotImplementedError
 
-    def verdict(
-        self,
-        claim: str,
-        conditions: Mapping[str, Condition],
-        table: pd.DataFrame | None = None,
-        *,
-        obstacle: str = "",
-        gated: bool = True,
-        missing: str = "",
-        control: str = "",
-    ) -> Verdict:
-        """Judge a claim, and save the verdict with the run. The gate counts `table`'s pairs.
+    def _obstacle(self, table: pd.DataFrame) -> str:
+        if (documents := table.document_id.nunique()) < MIN_DOCUMENTS:
+            return f"it rests on {documents} documents, and needs {MIN_DOCUMENTS}"
+        if not (skill := self.skill(table)).low > 0.5:
+            return f"the judge tells good from bad in {skill} of cases, not clearly above chance"
+        return ""
 
-        An `obstacle` makes it inconclusive, and something `missing` makes it "not run". `control`
-        names a null that the conditions hold. For any other null, use `Verdict.against`.
+    def report(
+        self, claim: str, *rows: Row, on: pd.DataFrame, against: str = "", unless: str = ""
+    ) -> Estimates:
+        """Save a claim's rows to the run's `estimates.csv`, and show them with the stored runs'.
+
+        `on` is the table that they come from, and `against` names their control. They are not
+        measurable if it has too few documents, if the judge is at chance, or `unless` is a cause.
         """
-        conditions = {} if missing else conditions
-        if self.null_name:
-            return Verdict(claim, self.null_name, conditions, obstacle, missing)
-        obstacle = self._obstacle(claim, table, obstacle) if gated else obstacle
-        notes = *(note for run in self.stored for note in run.says(claim)), *self._cautions
-        name = self.judge.label
-        return Verdict(
-            claim, name, conditions, obstacle, missing, notes, control, self.folder
-        ).save()
+        named = (replace(row, against=row.against or against) for row in rows)
+        table = as_table([row.record() for row in named])
+        if cause := unless or self._obstacle(on):
+            table[NUMBERS] = float("nan")
+            table["outcome"] = f"{NOT_MEASURABLE}: {cause}"
+        elif "planted" in PRESETS.get(self.judge.origin, {}):
+            table["outcome"] = "instrument check"
+        return self._saved(table.assign(claim=claim))
 
-    def findings(self, *claims: str) -> Sentences:
-        """This run's verdicts on those claims, each with the figure that decides it.
+    def not_run(self, cause: str, *claims: str) -> Estimates:
+        """Report claims that need a model which is not loaded."""
+        return self._saved(as_table({"claim": c, "outcome": f"{NOT_RUN}: {cause}"} for c in claims))
 
-        Under `laptop` with no other parameter, the stored verdicts of pocket's other seeds follow.
-        """
-        card = scorecard([Run("", "", read_verdicts(self.folder, []))])
-        seeds = stored_seeds() if self.command == Command.of(profile="laptop") else []
+    def stop(self, cause: str, *claims: str, outcome: str = NOT_MEASURABLE) -> NoReturn:
+        """Report why those claims have no estimate, and end the notebook."""
+        self._saved(as_table({"claim": c, "outcome": f"{outcome}: {cause}"} for c in claims))
+        raise NotMeasurable(f"The notebook ends here: {cause}.")
 
-        def with_seeds(row: pd.Series) -> str:
-            said = "; ".join(map(outcome_told, first_rows(row.claim, seeds)))
-            return finding(row) + (said and f" Stored, for other training seeds: {said}.")
-
-        return say(*(with_seeds(row) for _, row in card[card.claim.isin(claims)].iterrows()))
+    def _saved(self, table: pd.DataFrame) -> Estimates:
+        is_as_planned = not any(self._parameters.get(name) for name in ("judge", "pairs", "base"))
+        run = "confirmation" if self.profile.confirmation and is_as_planned else "exploratory"
+        table = table.assign(judge=self.judge.label, run=run)
+        save_estimates(table, self.folder)
+        own = table.assign(source=self.judge.label)
+        shown = pd.concat(stored_estimates([name]) if name else own for name in self._in_order(""))
+        return Estimates(shown[shown.claim.isin(table.claim)].reset_index(drop=True))
 
 
 class KnownStudy(BaseStudy):
@@ -202,7 +200,8 @@ class KnownStudy(BaseStudy):
         device: str | None = None,
     ) -> None:
         self._begin(profile, dtype, device, data=data)
-        self.judge, self.size = self._load(self.profile.known.judge), self.profile.known.pairs
+        self.judge = self._load(self.profile.known.judge)
+        self.size = self.profile.known.pairs
 
     def __repr__(self) -> str:
         return f"Profile: {self.profile.name}. {self.judge!r}."

@@ -13,12 +13,12 @@ from judgelab.corpus.sets import SETS
 from judgelab.errors import JudgelabError
 from judgelab.judges.devices import hardware
 from judgelab.judges.load import PRESETS, fetch_model, find_judge
-from judgelab.paths import ROOT
+from judgelab.paths import DATA, ROOT
 from judgelab.study.outputs import folder_name, output_file, read_record
 from judgelab.study.profiles import Profile, load_profile
-from judgelab.study.runs import verdict_files
+from judgelab.study.runs import FILE
 
-_COPIED = ("notebooks/*.ipynb", "docs/*.md", "data/**/README.md", "data/**/*.toml")
+_COPIED = ("notebooks/*.ipynb", "docs/*.md", "figures/*.png", "data/**/README.md", "data/**/*.toml")
 
 
 def init(folder: Path) -> None:
@@ -41,7 +41,8 @@ def init(folder: Path) -> None:
 def lab(options: list[str]) -> None:
     """Open the notebooks of the folder that `init` made here or above, or else the package's.
 
-    JupyterLab's root is the folder above them, so that their links reach the manual.
+    JupyterLab's root is the folder above them, so that their links reach the manual. Our settings
+    save each widget's last figure with its notebook, and open the manual rendered.
     """
     from jupyterlab.labapp import LabApp
 
@@ -50,7 +51,8 @@ def lab(options: list[str]) -> None:
     os.environ.setdefault("JUDGELAB_OUT", str((here if root == ROOT else root) / "runs/lab"))
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
     first = min(root.glob("notebooks/*.ipynb"))
-    LabApp.launch_instance([str(first), f"--ServerApp.root_dir={root}", *options])
+    settings = f"--LabApp.app_settings_dir={DATA / 'lab'}"
+    LabApp.launch_instance([str(first), f"--ServerApp.root_dir={root}", settings, *options])
 
 
 def _is_workspace(folder: Path) -> bool:
@@ -75,7 +77,7 @@ def fetch(profile: str = "laptop", judge: str | None = None, pairs: str | None =
 
 
 def pack(folder: Path) -> Path:
-    """Zip what `make publish RUN=` takes into the scorecard. It holds numbers, and no text."""
+    """Zip what `make publish RUN=` stores. It holds numbers, and no text."""
     command = read_record(folder).get("command") or {}
     # Under a profile with several judges, each has a folder whose command adds only its name.
     judges = (read_record(inner).get("command") or {} for inner in sorted(folder.glob("*")))
@@ -84,17 +86,17 @@ def pack(folder: Path) -> Path:
         for each in judges
         if "judge" in each and each == command | {"judge": each["judge"]}
     ]
-    verdicts = verdict_files(folder, names)
-    if not (verdicts and command):
-        raise JudgelabError(f"{folder} has no verdicts. Name a folder that reproduce wrote.")
+    folders = [folder, *(folder / folder_name(name) for name in names)]
+    estimates = [path for at in folders for path in at.glob(FILE)]
+    if not (estimates and command):
+        raise JudgelabError(f"{folder} has no estimates. Name a folder that reproduce wrote.")
     source = json.loads(distribution("judgelab").read_text("direct_url.json") or "{}")
     commit = source.get("vcs_info", {}).get("commit_id", "")[:7] or version("judgelab")
     made = {"command": command, "commit": commit, "hardware": hardware()}
     archive = folder / "stored-run.zip"
-    folders = [folder, *(folder / folder_name(name) for name in names)]
     with output_file(archive.name, folder) as draft, ZipFile(draft, "w", ZIP_DEFLATED) as zipped:
         zipped.writestr("made.json", json.dumps(made))
-        for path in [*verdicts, *(path for at in folders for path in at.glob("tables/*.parquet"))]:
+        for path in [*estimates, *(path for at in folders for path in at.glob("tables/*.parquet"))]:
             zipped.write(path, path.relative_to(folder))
     print(f"Wrote {archive}")
     return archive

@@ -1,4 +1,4 @@
-"""The tables that ship with the package. None is used until a part of it is recomputed here."""
+"""The tables that ship with the package. A part of each sweep is recomputed before it is used."""
 
 import os
 import warnings
@@ -15,7 +15,8 @@ from judgelab.paths import DATA
 from judgelab.sweep.store import COMPUTED, STORED, Store, read_table, write_table
 
 SHIPPED = DATA / "results"
-PRECOMPUTED = "precomputed, and spot-checked here"
+UNCHECKED = "precomputed"
+PRECOMPUTED = f"{UNCHECKED}, and spot-checked here"
 UNSHIPPED = "activations"
 """Starts the name of each sweep that is too large to ship. The tables made from it ship."""
 
@@ -23,7 +24,8 @@ UNSHIPPED = "activations"
 def find(sweep: str) -> pd.DataFrame | None:
     """The shipped table of a sweep. `JUDGELAB_SHIPPED=0` hides them all."""
     hidden = os.environ.get("JUDGELAB_SHIPPED") == "0"
-    return None if hidden else read_table(SHIPPED / f"{sweep}.parquet")
+    tables = [] if hidden else [*map(read_table, sorted(SHIPPED.rglob(f"{sweep}.parquet")))]
+    return pd.concat(tables) if any(table is not None for table in tables) else None
 
 
 def ship(store: Store, folder: Path = SHIPPED, partial: bool = False) -> list[Path]:
@@ -53,53 +55,44 @@ def is_reproduced(method: str, live: Any, old: Any) -> bool:
     return False
 
 
-def derived_table(
-    method: str,
-    judge: Judge,
-    decisive: Any,
-    compute: Callable[[], pd.DataFrame],
-    again: Callable[[pd.DataFrame], tuple[Any, Any]],
-    fingerprint: str = "",
-) -> tuple[pd.DataFrame, str]:
-    """A table that is made from all of a sweep's rows, and where it came from.
+Again = Callable[[pd.DataFrame], tuple[Any, Any]]
+"""Some numbers of a shipped table twice: recomputed, and as shipped."""
 
-    `decisive` is all that decides it, but for the weights. For a shipped table, `again` gives some
-    of its numbers twice: recomputed, and as shipped. `fingerprint` saves hashing the judge again.
-    """
-    if judge.has_user_hooks():
-        return compute(), COMPUTED
-    name = f"{method}-{fingerprint or judge.fingerprint()}"
-    store, key = Store.default(), digest(decisive)
+
+def stored_table(
+    store: Store,
+    name: str,
+    key: str,
+    compute: Callable[[], pd.DataFrame],
+    again: Again | None = None,
+) -> tuple[pd.DataFrame, str]:
+    """A table that is kept whole, and where it came from: the store, the package or `compute`."""
     if (table := store.get(name, key)) is not None:
         return table, STORED
     if (tables := find(name)) is not None and (tables.key == key).any():
         table = tables[tables.key == key].reset_index(drop=True)
-        if is_reproduced(method, *again(table)):
+        if not again:
+            return table, UNCHECKED
+        if is_reproduced(name.rpartition("-")[0], *again(table)):
             return table, PRECOMPUTED
     table = compute().assign(key=key)
     store.put(name, key, table)
     return table, COMPUTED
 
 
-def witnessed_table(
+def derived_table(
     method: str,
     judge: Judge,
     decisive: Any,
     compute: Callable[[], pd.DataFrame],
-    witness: Callable[[], dict[str, float]],
+    again: Again | None = None,
+    fingerprint: str = "",
 ) -> tuple[pd.DataFrame, str]:
-    """A derived table of which no part can be recomputed alone.
+    """A method's `stored_table`. `decisive` is all that decides it, but for the weights.
 
-    It is stored with a `witness`: a few of the numbers that it was made from, as more columns.
+    `fingerprint` saves hashing the judge again.
     """
-
-    def with_witness() -> pd.DataFrame:
-        table = compute()
-        return table.assign(**witness()) if len(table) else table
-
-    def again(table: pd.DataFrame) -> tuple[list[float], pd.Series]:
-        live = witness()
-        return list(live.values()), table.loc[0, list(live)]
-
-    table, source = derived_table(method, judge, decisive, with_witness, again)
-    return table.filter(regex="^(?!key$|check_|witness_)"), source
+    if judge.has_user_hooks():
+        return compute(), COMPUTED
+    name = f"{method}-{fingerprint or judge.fingerprint()}"
+    return stored_table(Store.default(), name, digest(decisive), compute, again)

@@ -3,6 +3,9 @@
 import json
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,13 +62,30 @@ def read_table(path: Path) -> pd.DataFrame | None:
     return arrow.to_pandas()
 
 
+_subfolder = ContextVar("subfolder", default="")
+
+
+@contextmanager
+def as_steps() -> Iterator[None]:
+    """What is stored in this block is a step toward one table. It is kept apart, unshipped."""
+    token = _subfolder.set("steps")
+    try:
+        yield
+    finally:
+        _subfolder.reset(token)
+
+
 @dataclass(frozen=True)
 class Store:
     folder: Path
 
     @classmethod
-    def default(cls) -> "Store":
+    def root(cls) -> "Store":
         return cls(Path(os.environ.get("JUDGELAB_CACHE") or "~/.cache/judgelab").expanduser())
+
+    @classmethod
+    def default(cls) -> "Store":
+        return cls(cls.root().folder / _subfolder.get())
 
     def get(self, sweep: str, document: str) -> pd.DataFrame | None:
         """A shard. One that has no `key` column is a single task's, and named after its key."""

@@ -34,9 +34,9 @@ from judgelab.judges.lora import CHECKPOINT, Losses, Recipe, Teacher, check_memo
 from judgelab.judges.packs import Pack
 from judgelab.judges.template import Template
 from judgelab.judges.tuning import WORK, Trainable
+from judgelab.methods.bootstrap import Estimate, mean, share
 from judgelab.methods.distil import packed_answers
 from judgelab.methods.score import score
-from judgelab.study.bootstrap import Estimate, mean, share
 
 FEWEST, FEWEST_DOCUMENTS, MOST_TESTED = 20, 15, 100
 BATCH, BATCH_TOKENS = 4, 1024

@@ -3,6 +3,9 @@
 `resample` turns a table into *draws*: a frame whose row 0 holds the observed means and whose other
 rows hold the means of one resample each. Any statistic worked out row by row is again a column of
 draws, and `Estimate` reads its value and interval.
+
+It is the Poisson bootstrap: how often a document is in each sample depends on its id alone. So any
+two tables share their samples wherever they share documents, and their difference is paired.
 """
 
 from __future__ import annotations
@@ -10,23 +13,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.stats import binomtest, rankdata
 
+from judgelab.corpus.pairs import digest
+
 RESAMPLES = 1000
 DRAWS = pd.RangeIndex(RESAMPLES + 1, name="draw")
 FEWEST = 5
-"""Documents for an interval. A group in fewer is also missing from over 1% of the resamples."""
+"""Documents for an interval. One alone would give an interval of no width."""
 
 
 def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> Any:
-    """Draws of the mean of `value`: a column for each group in `by`, or with none, a Series.
-
-    Tables over the same documents get the same resamples, so their differences are paired.
-    """
+    """Draws of the mean of `value`: a column for each group in `by`, or with none, a Series."""
     groups = [by] if isinstance(by, str) else list(by)
     if not groups:
         whole = resample(table.assign(whole=0), value, "whole")
@@ -36,40 +39,47 @@ def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> A
     cells = table.astype({value: float}).groupby(["document_id", *groups])[value]
     sums, counts = (part.unstack(groups, fill_value=0) for part in (cells.sum(), cells.count()))
     weights = _weights(sums.index)
-    return ((weights @ sums) / (weights @ counts)).sort_index(axis=1)
+    means = (weights @ sums) / (weights @ counts)
+    means.iloc[1:, (counts.gt(0).sum() < FEWEST).to_numpy()] = np.nan
+    return means.sort_index(axis=1)
 
 
 def recompute(table: pd.DataFrame, statistic: Callable[[np.ndarray], float]) -> pd.Series:
-    """Draws of any statistic. It gets the places of the rows that are drawn, with their repeats.
-
-    The resamples are those of `resample`.
-    """
+    """Draws of any statistic. It gets the places of the rows that are drawn, with their repeats."""
     values = {draw: statistic(drawn) for draw, drawn in drawn_rows(table)}
     return pd.Series(values, dtype=float).reindex(DRAWS)
 
 
 def drawn_rows(table: pd.DataFrame) -> Iterator[tuple[int, np.ndarray]]:
     """Each draw's number, and the places of its rows."""
-    if not table.empty:
-        codes, documents = pd.factorize(table.document_id, sort=True)
-        counts, places = _weights(documents).dropna(), np.arange(len(table))
-        yield from enumerate(places.repeat(row[codes]) for row in counts.to_numpy(int))
+    codes, documents = pd.factorize(table.document_id)
+    counts = _weights(documents).to_numpy(int)[: None if len(documents) >= FEWEST else 1]
+    for draw, row in enumerate(counts):
+        if row.any():
+            yield draw, np.arange(len(table)).repeat(row[codes])
+
+
+@lru_cache(2**14)
+def _times_drawn(document: str) -> np.ndarray:
+    # RandomState's stream is frozen, so the intervals are the same under every NumPy.
+    rng = np.random.RandomState(int(digest(document)[:8], 16))
+    return np.append(1, rng.poisson(1, RESAMPLES)).astype(np.uint8)
 
 
 def _weights(documents: pd.Index) -> pd.DataFrame:
     """How often each document is in each draw."""
-    size = len(documents)
-    # RandomState's stream is frozen, so the intervals are the same under every NumPy.
-    picks = np.random.RandomState(0).multinomial(size, [1 / size] * size, RESAMPLES)
-    weights = pd.DataFrame(np.vstack([np.ones(size), picks]), DRAWS, documents)
-    if size < FEWEST:  # one document alone would give an interval of no width
-        weights.iloc[1:] = np.nan
-    return weights
+    counts = np.reshape([_times_drawn(str(name)) for name in documents], (-1, len(DRAWS)))
+    return pd.DataFrame(counts.T, DRAWS, documents, float)
 
 
 def argmax(draws: pd.DataFrame) -> pd.Series:
     """Each draw's label of the largest column, or NaN where it has no numbers."""
     return draws.dropna(how="all").idxmax(axis=1).reindex(draws.index) if draws.size else nothing()
+
+
+def crossing(draws: pd.DataFrame, level: float) -> pd.Series:
+    """Each draw's label of the first column that reaches `level`, or NaN where none does."""
+    return argmax(draws.clip(upper=level).where(draws >= level))
 
 
 def pooled(draws: Sequence[pd.Series]) -> pd.Series:
@@ -97,12 +107,12 @@ def nothing() -> pd.Series:
 def _interval(draws: pd.Series | pd.DataFrame) -> np.ndarray:
     """The low and the high end, of a Series or of each column.
 
-    NaN if over 1% of the resamples miss the statistic: it rests on too few documents.
+    NaN if more samples miss the statistic than lie beyond one end.
     """
     resamples = draws.iloc[1:].astype(float)
     low = resamples.quantile(0.025, interpolation="lower")
     high = resamples.quantile(0.975, interpolation="higher")
-    return np.where(resamples.isna().mean() > 0.01, np.nan, [low, high])
+    return np.where(resamples.isna().mean() > 0.025, np.nan, [low, high])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -138,46 +148,6 @@ class Estimate:
         if math.isnan(low):
             return f"{self.value:z{self.style}} [too few documents]"
         return f"{self.value:z{self.style}} [{low:z{self.style}}, {high:z{self.style}}]"
-
-    def _ties(self, end: float, bound: float) -> bool:
-        """A count that ties with its bound is not beyond it. A share that ties decides nothing."""
-        return end == bound and not self.style.endswith("%")
-
-    def above(self, bound: float) -> Condition:
-        low, high = self.interval
-        refuted = high < bound or self._ties(high, bound)
-        return Condition(self, f"above {bound:{self.style}}", low > bound, refuted)
-
-    def below(self, bound: float) -> Condition:
-        low, high = self.interval
-        refuted = low > bound or self._ties(low, bound)
-        return Condition(self, f"below {bound:{self.style}}", high < bound, refuted)
-
-    def not_below(self, bound: float) -> Condition:
-        """For a limit that was kept on another split, and has only not to be clearly broken."""
-        high = self.interval[1]
-        return Condition(
-            self, f"not clearly below {bound:{self.style}}", high >= bound, high < bound
-        )
-
-    def between(self, least: float, most: float) -> Condition:
-        low, high = self.interval
-        wanted = f"{least:{self.style}} to {most:{self.style}}"
-        return Condition(self, wanted, least <= low and high <= most, high < least or low > most)
-
-
-@dataclass(frozen=True)
-class Condition:
-    """Whether a whole interval is on the claimed side (`met`), or on the other (`refuted`)."""
-
-    estimate: Estimate
-    wanted: str
-    met: bool
-    refuted: bool
-
-    @property
-    def outcome(self) -> str:
-        return "met" if self.met else "refuted" if self.refuted else "open"
 
 
 def summarise(draws: pd.DataFrame) -> pd.DataFrame:
@@ -217,3 +187,9 @@ def share(rows: pd.DataFrame, hits: pd.Series) -> Estimate:
         return drawn
     wilson = binomtest(int(hits[rows.index].sum()), len(rows)).proportion_ci(method="wilson")
     return replace(drawn, at_least=(wilson.low, wilson.high))
+
+
+def accuracy(scores: pd.DataFrame) -> Estimate:
+    """The share of pairs whose clean summary rates higher. A tie is a miss."""
+    scores = scores.reset_index(drop=True)
+    return share(scores, scores.clean > scores.corrupt)
