@@ -23,7 +23,15 @@ from judgelab.study.estimates import NOT_RUN, as_table
 from judgelab.study.outputs import folder_name, run_folder
 from judgelab.study.profiles import Profile, load_profile
 from judgelab.study.runner import SUMMARY, find_notebooks, paper_of, run_judges, run_notebooks
-from judgelab.study.runs import CLAIMS, FILE, PROFILES, STORED, merged, read_estimates
+from judgelab.study.runs import (
+    CLAIMS,
+    FILE,
+    PROFILES,
+    STORED,
+    merged,
+    read_estimates,
+    write_estimates,
+)
 from judgelab.sweep.shipped import SHIPPED, ship
 from judgelab.sweep.store import Store
 
@@ -54,7 +62,10 @@ def publish(
     environment |= _CPU_ONLY if laptop else {}
     _stop_if(run_judges(chosen, out, settings, parameters, environment))
     if not profile.startswith("paper"):  # those are too large
-        folder, is_part = SHIPPED if laptop else SHIPPED / profile, bool(notebooks) or not laptop
+        folder, is_part = (
+            SHIPPED if laptop else SHIPPED / profile,
+            bool(notebooks or skip) or not laptop,
+        )
         written = ship(Store(out / "store"), folder, partial=is_part)
         record([path.relative_to(DATA).as_posix() for path in written], made)
     tables = [] if laptop else _tables(out, settings)
@@ -88,7 +99,7 @@ def store(profile: Profile, estimates: pd.DataFrame, tables: list[Path], made: d
         if claim.startswith(papers) and claim not in set(found.claim)
     )
     run = "confirmation" if profile.confirmation else "exploratory"
-    write_csv(merged(found, lacking.assign(outcome=NOT_RUN, run=run)), folder / FILE)
+    write_estimates(merged(found, lacking.assign(outcome=NOT_RUN, run=run)), folder / FILE)
     for path in tables:
         shutil.copyfile(path, folder / path.name)
     claims = estimates.claim[~estimates.outcome.str.startswith(NOT_RUN)]

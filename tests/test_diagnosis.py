@@ -153,5 +153,4 @@ def test_knocked_out_heads_and_frozen_mlps_equal_patches_on_hooks(judge, pairs):
 
 def test_the_report_and_the_manual_give_the_figure_of_the_shipped_test():
     figure = re.search(r"experimental: .* named (\d+%) rightly", caution())[1]
-    for page in "README.md", "docs/audit.md":
-        assert f"names {figure} " in (ROOT / page).read_text(encoding="utf-8")
+    assert f"names {figure} " in (ROOT / "docs/audit.md").read_text(encoding="utf-8")

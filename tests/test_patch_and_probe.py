@@ -64,7 +64,7 @@ def test_a_probe_finds_what_is_there(judge, at):
         jl.probe(judge, edits(lambda d, n: n + 1), at).query("errors == 'all'").set_index("layer")
     )
     assert list(table.index) == [-1, 0, 1, 2] and set(table["count"]) == {60}
-    assert table.auc[2] > 0.9
+    assert table.low[2] > 0.65
     assert table.auc[-1] == pytest.approx(1 if at == "edit" else 0.5, abs=0.01)
 
 

@@ -176,7 +176,7 @@ def test_shared_nodes_are_deep_and_reached_and_strongest_first():
     first = circuit(embed_m1=9, m1_m5=1, m1_m8=1, m5_logits=1, m8_logits=2, m7_logits=9)
     second = circuit(embed_m1=9, m1_m5=1, m1_m8=1, m5_logits=1, m8_logits=2, m1_m7=1)
     assert jl.circuits.shared_nodes([first, second]) == ["m8", "m5"]
-    assert jl.circuits.shared_nodes([first, second], deeper_than=0.1)[0] == "m8"
+    assert jl.circuits.shared_nodes([first, second], deeper_than=0.1) == ["m1", "m8", "m5"]
 
 
 def test_the_losses_under_a_removal():

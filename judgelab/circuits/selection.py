@@ -1,7 +1,7 @@
 """From edge scores to a faithful circuit, and from several circuits to their shared nodes."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -41,7 +41,7 @@ def shared_nodes(circuits: Iterable[Circuit], deeper_than: float = 0.4) -> list[
     A node's strength is the share of a circuit's score that it sends, summed over the circuits.
     """
     pruned = [circuit.pruned() for circuit in circuits]
-    sent = Counter[str]()
+    sent = defaultdict[str, float](float)
     for circuit in pruned:
         total = sum(map(abs, circuit.edges.values())) or 1
         for edge, score in circuit.edges.items():

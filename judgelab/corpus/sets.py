@@ -47,7 +47,7 @@ class PublicSet:
             return [row for path in paths for row in self._read(path)][: self.limit]
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise JudgelabError(
-                f"Cannot read {self.name} from {data} ({error!r}). docs/circuits.md has its layout."
+                f"Cannot read {self.name} from {data} ({error!r}). data/sets.toml has its layout."
             ) from None
 
     def _read(self, path: Path) -> Iterable[Row]:

@@ -50,10 +50,12 @@ def patch(
     named = Groups(groups, [])
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
     held = checked_nodes(judge, frozen)
+    lowest = min((site_of(node).layer for nodes in lists for node in nodes), default=0)
 
     def compute(runner: Runner, pair: TokenPair) -> Rows:
         sources = _sources(pair, at)
         sites = [site_of(node, len(pair.corrupt) - 1) for node in held]
+        sites = [site for site in sites if site.layer >= lowest]  # no patch changes the others
         starts = min(sources.values(), default=None), min(sources, default=None)
         clean, corrupt, contrast = runner.read_pair(pair, *starts)
         variants = []

@@ -95,7 +95,9 @@ def intervals(
     def draw(ax: Axes, part: pd.DataFrame, colour: Any, shift: float) -> None:
         y = part[rows].map(places).astype(float) + spread * (shift - 0.5)
         ax.hlines(y, part.low, part.high, color=colour)
-        ax.plot(part["mean"], y, "o", color=colour)
+        is_thin = part.low.isna()  # too few documents for an interval
+        ax.plot(part["mean"][~is_thin], y[~is_thin], "o", color=colour)
+        ax.plot(part["mean"][is_thin], y[is_thin], "o", color=colour, alpha=0.3)
 
     def finish(ax: Axes, _: pd.DataFrame) -> None:
         _mark(ax.axvline, marks)

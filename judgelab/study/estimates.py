@@ -61,7 +61,7 @@ class Row:
         ours = self.estimate
         control = Estimate(nothing() if self.control is None else self.control)
         numbers = ours.value, *ours.interval, control.value, *control.interval
-        figures = [] if self.paper is None else np.ravel(self.paper)
+        figures = np.ravel(() if self.paper is None else self.paper)
         return {
             "statistic": self.statistic,
             "paper": " to ".join(f"{figure:g}" for figure in figures),

@@ -42,12 +42,18 @@ def merged(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     return kept.drop(columns="rank").reset_index(drop=True)
 
 
+def write_estimates(table: pd.DataFrame, path: Path) -> None:
+    """A paper's one figure goes as a number, since a text that starts with a minus is guarded."""
+    numbers = pd.to_numeric(table.paper, errors="coerce").astype(object)
+    write_csv(table.assign(paper=numbers.fillna(table.paper)), path)
+
+
 def save_estimates(rows: pd.DataFrame, folder: Path) -> None:
     """Add them to a run's file, which notebooks that run side by side share."""
     with FileLock(folder / OWN / "estimates.lock"):
         table = merged(read_estimates(folder), rows)
         with output_file(FILE, folder) as draft:
-            write_csv(table, draft)
+            write_estimates(table, draft)
 
 
 def source_name(judge: str, profile: str) -> str:
