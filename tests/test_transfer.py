@@ -160,7 +160,7 @@ def test_a_resampled_circuit_is_that_of_the_resampled_documents():
     ]
     table = pd.DataFrame(rows, columns=["pair_id", "document_id", *Edge._fields, "score"])
     table.attrs = {"layers": 1, "heads": 1}
-    scores, found = table[table.sender == "embed"], circuits.resampled(table, 1)
+    scores, found = table[table.sender == "embed"], jl.circuits.resampled(table, 1)
     drawn = jl.recompute(scores, lambda places: 0 in places)
     assert [len(c.pruned()) for _, c in found] == drawn.tolist() and 0.58 < drawn.mean() < 0.68
     pd.testing.assert_series_equal(
@@ -191,7 +191,7 @@ def test_shipped_edge_scores_are_used_only_if_a_pair_matches(judge, reviews, tmp
 def test_the_smallest_faithful_circuit_grows_with_the_limit_up_to_the_whole_model(judge, reviews):
     judge = judge.with_format("rating")
     table = jl.edge_scores(judge, reviews, top=None, steps=2, min_gap=0)
-    found = {limit: circuits.smallest(judge, reviews, table, limit) for limit in (0.3, 0.999, 9)}
+    found = {limit: jl.circuits.smallest(judge, reviews, table, limit) for limit in (0.3, 0.999, 9)}
     assert not found.pop(9) and len(found[0.3]) < len(found[0.999])
     for limit, circuit in found.items():
         tried = {"own": circuit, "smaller": circuit.first(round(len(circuit) / 1.5))}

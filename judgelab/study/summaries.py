@@ -168,7 +168,10 @@ class Study(BaseStudy):
         """
         pairs = self.pairs.where(lambda pair: sweep != "window" or self._is_one_token(pair))
         if self.profile.screen and sweep != "score":
-            passing = set(score(self.judge, pairs, min_gap=self.profile.min_gap).pair_id)
+            scores = score(self.judge, pairs)
+            passing = set(
+                scores.pair_id[abs(scores.clean - scores.corrupt) >= self.profile.min_gap]
+            )
             pairs = pairs.where(lambda pair: pair.id in passing)
         return pairs.sample(self.profile.size(sweep))
 
