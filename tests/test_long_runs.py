@@ -171,7 +171,7 @@ def test_fetch_stages_all_of_a_profile_and_goes_on_after_a_gated_model(
 def test_workers_reach_the_notebooks_and_a_wrong_number_is_refused(tmp_path, monkeypatch):
     pytest.importorskip("ray")
     seen = []
-    monkeypatch.setattr("judgelab.study.runner.run_notebooks", lambda *a: seen.append(a[3:]) or [])
+    monkeypatch.setattr("judgelab.study.runner.run_notebooks", lambda *a: seen.append(a[3:5]) or [])
     reproduce("16", out=tmp_path, workers=3, ray="127.0.0.1:1")
     ((settings, jobs),) = seen
     assert (settings["JUDGELAB_WORKERS"], settings["JUDGELAB_RAY"], jobs) == ("3", "127.0.0.1:1", 1)

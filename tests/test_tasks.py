@@ -54,7 +54,7 @@ def test_a_format_is_a_file(judge, reviews, tmp_path):
     assert mine.prompts(reviews[0])[0].text.endswith("So the review is positive?\nSay: ")
     assert jl.score(mine, reviews).clean.between(0, 1).all()
     study = jl.TaskStudy("smoke", formats=["rating", str(path)])
-    assert set(study.scores([study.task]).format) == {"rating", "mine"}
+    assert set(study.formats) == {"rating", "mine"}
     for answers, message in (
         ('["No"]', "as many ratings as answers"),
         ('["No", "No"]', "different words"),
