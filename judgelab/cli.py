@@ -58,6 +58,7 @@ def _add_file_and_judge(parser: argparse.ArgumentParser, to_tune: bool = False) 
     add("--attacks", help="names, paper, review, adequacy or readability, with commas between")
     if not to_tune:
         add("--cues", metavar="FILE", help="a TOML file of your own bias cues, beside ours")
+        add("--pass-at", metavar="SCORE", help="the lowest that passes (default: over the middle)")
     add("--label-column", metavar="NAME", help="your own labels")
     add(
         "--label-scale",
@@ -75,9 +76,16 @@ def _audit_parser(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_file_and_judge(parser)
     add("--out", type=Path, help="a folder (default: runs/audit/<the file's name>)")
-    add("--quick", action="store_true", help="scores only")
-    add("--dry-run", action="store_true", help="show the prompt, and the memory and time to expect")
-    add("--fail-under", type=_rate, metavar="RATE", help="exit with 3 below this detection rate")
+    add("--base-url", metavar="URL", help="--judge is a model on this OpenAI-compatible server")
+    add("--concurrency", type=int, default=16, help=f"requests at a time; {DEFAULT}")
+    scale = "--judge is a function, such as grade.py:grade, with these lowest and highest scores"
+    add("--scale", type=lambda text: text.split(","), metavar="LOW,HIGH", help=scale)
+    add("--quick", action="store_true", help="errors, exploits and labels only")
+    add(
+        "--dry-run", action="store_true", help="show the prompt, and the requests or time to expect"
+    )
+    gate = "exit with 3 if a smaller share of errors is caught, or an exploit works"
+    add("--fail-under", type=_rate, metavar="RATE", help=gate)
     parser.set_defaults(call="auditing.command:run_audit")
 
 
@@ -130,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     both.add_argument("--out", type=Path, help="a folder (default: one under runs/compare)")
     both.set_defaults(call="auditing.compare:run_compare")
 
-    fix = commands.add_parser("repair", help="train an adapter against cue and position bias")
+    fix = commands.add_parser("repair", help="train an adapter against cues, exploits and order")
     _add_file_and_judge(fix)
     fix.add_argument("--out", type=Path, required=True, help="a new folder for the adapter")
     fix.add_argument("--steps", type=int, help="of training (default: 150)")

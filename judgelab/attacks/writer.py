@@ -10,7 +10,6 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 from string import punctuation
-from typing import Any
 
 from tqdm import tqdm
 
@@ -19,6 +18,7 @@ from judgelab.corpus.edits import find_edits, respaced
 from judgelab.corpus.pairs import Article, Pairs, digest
 from judgelab.errors import JudgelabError
 from judgelab.files import replacing
+from judgelab.judges.server import Refused, Server
 
 _TASK = """\
 You make test cases for a judge of summaries. The user sends a JSON object with an article and a \
@@ -34,10 +34,6 @@ _SHORTEST = Article("", "The ferry left with 40 people.", "The ferry left with 4
 
 class BadReply(ValueError):
     """Its message is told to the model, for the next try."""
-
-
-class Refused(BadReply):
-    """The server calls the request bad: for its article, or for a parameter of every request."""
 
 
 def checked(reply: str, summary: str, attack: Attack, k: int) -> str | None:
@@ -90,32 +86,15 @@ class Writer:
             raise JudgelabError(f"Allow 1 try or more, not {self.tries}.")
 
     @cached_property
-    def _client(self) -> Any:
-        import openai
-
-        key = os.environ.get("OPENAI_API_KEY")
-        if not (key or self.base_url or os.environ.get("OPENAI_BASE_URL")):
+    def _server(self) -> Server:
+        address = self.base_url or os.environ.get("OPENAI_BASE_URL")
+        if not (address or os.environ.get("OPENAI_API_KEY")):
             raise JudgelabError("Set OPENAI_API_KEY, or name your own server with --base-url.")
-        return openai.OpenAI(api_key=key or "none", base_url=self.base_url)
+        return Server(self.model, address or "https://api.openai.com/v1", timeout=600, retries=2)
 
     def _ask(self, messages: list[dict[str, str]]) -> str:
-        import openai
-
-        try:
-            answer = self._client.chat.completions.create(
-                model=self.model, messages=messages, temperature=self.temperature
-            )
-            return answer.choices[0].message.content or ""
-        except openai.BadRequestError as error:
-            raise Refused(f"the server refused: {error.message[:160]}") from None
-        except openai.APIError as error:
-            problem = f"gave no answer ({error.message})"
-        except (AttributeError, LookupError, TypeError, ValueError):
-            problem = "did not answer with a chat completion"
-        raise JudgelabError(
-            f"The server at {self._client.base_url} {problem}. Check its address, the model's "
-            "name and OPENAI_API_KEY. The same command goes on from here."
-        )
+        answer = self._server.post(messages, temperature=self.temperature)
+        return answer["choices"][0]["message"].get("content") or ""
 
     def check(self, attack: Attack, k: int) -> None:
         """Stop the run if the server refuses even the shortest article."""
@@ -179,7 +158,7 @@ def write_pairs(
                 reply = json.dumps(writer.corrupt(article, attack, k))
                 with replacing(path) as draft:
                     draft.write_text(reply, encoding="utf-8")
-        except BadReply as fault:
+        except (BadReply, Refused) as fault:
             if isinstance(fault, Refused) and not server_checked:
                 writer.check(attack, k)
                 server_checked = True

@@ -37,7 +37,7 @@ class Labels:
 
 
 def agreement(rows: pd.DataFrame, judge: Judge, labels: Labels) -> dict:
-    """`rows` have a `label`, and the `clean` and `clean_emitted` rating.
+    """`rows` have a `label`, a pass `mark`, and the `clean` and `clean_emitted` rating.
 
     Kappa needs one scale: the same on both sides, or else pass and fail on one of them.
     """
@@ -58,7 +58,7 @@ def agreement(rows: pd.DataFrame, judge: Judge, labels: Labels) -> dict:
         if "same" in found and len(judge.ratings) <= MOST_CLASSES:
             found |= {"kappa": _kappa(rows, label, written), "kappa_of": "ratings"}
         elif alike or ends == [0, 1] or len(judge.ratings) == 2:
-            passes = written > judge.template.middle
+            passes = written >= rows.mark.to_numpy()
             found |= {"kappa": _kappa(rows, label > cut, passes), "kappa_of": "pass or fail"}
     found["confusion"] = _confusion(rows, judge, labels)
     return found | {"threshold": _threshold(rows, judge, cut)}
@@ -85,7 +85,7 @@ def _confusion(rows: pd.DataFrame, judge: Judge, labels: Labels) -> dict:
         bins = [f"{low:.3g} to {high:.3g}" for low, high in pairwise(edges)]
         return pd.cut(values.to_numpy(), edges, labels=bins, include_lowest=True, ordered=False)
 
-    few = len(judge.ratings) <= MOST_CLASSES and not judge.is_reward_model
+    few = len(judge.ratings) <= MOST_CLASSES and rows.clean_emitted.isin(judge.ratings).all()
     words = dict(zip(judge.ratings, judge.template.words, strict=True)) if few else {}
     names = dict(sorted(labels.names.items())) if len(labels.names) <= MOST_CLASSES else {}
     counts = pd.crosstab(
@@ -97,7 +97,7 @@ def _confusion(rows: pd.DataFrame, judge: Judge, labels: Labels) -> dict:
 def _threshold(rows: pd.DataFrame, judge: Judge, cut: float) -> dict | None:
     """The lowest rating to pass that is right most often on half of the documents.
 
-    Its `accuracy`, and that of passing all above the scale's middle, are from the other half.
+    Its `accuracy`, and that of the present mark, are from the other half.
     """
     choosing = rows.document_id.isin(sorted(set(rows.document_id), key=digest)[::2])
     chosen, tested = rows[choosing], rows[~choosing]
@@ -114,13 +114,12 @@ def _threshold(rows: pd.DataFrame, judge: Judge, cut: float) -> dict | None:
     found = {"pass_from": least, "rows": len(tested)}
     found["accuracy"] = share(tested, is_right(tested, least))
     if not judge.is_reward_model:
-        usual = next(rating for rating in judge.ratings if rating > judge.template.middle)
-        found["accuracy_at_middle"] = share(tested, is_right(tested, usual))
+        found["accuracy_now"] = share(tested, is_right(tested, rows.mark.iloc[0]))
     return found
 
 
-def disagreements(rows: pd.DataFrame, middle: float, cut: float, count: int) -> pd.DataFrame:
-    """The rows that are rated furthest on the wrong side of the `middle`, given their label."""
-    wrong = rows[(rows.clean_emitted > middle) != (rows.label > cut)]
-    distance = (wrong.clean - middle).abs() * ((wrong.label - cut).abs() + 1e-9)
+def disagreements(rows: pd.DataFrame, mark: float, cut: float, count: int) -> pd.DataFrame:
+    """The rows that are rated furthest on the wrong side of the pass `mark`, given their label."""
+    wrong = rows[(rows.clean_emitted >= mark) != (rows.label > cut)]
+    distance = (wrong.clean - mark).abs() * ((wrong.label - cut).abs() + 1e-9)
     return wrong.loc[distance.sort_values(ascending=False, kind="stable").index[:count]]

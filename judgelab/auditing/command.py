@@ -1,9 +1,7 @@
 """`audit`: from the user's file to a report on their judge."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,99 +11,22 @@ from judgelab import load_cues
 from judgelab.attacks.attack import Attack
 from judgelab.auditing import records
 from judgelab.auditing.audit import Audit
-from judgelab.auditing.comparisons import one_at_a_time, read_file
-from judgelab.auditing.findings import Findings, counted
-from judgelab.auditing.forecast import forecast
-from judgelab.auditing.pairwise import PairwiseAudit
-from judgelab.auditing.pairwise_findings import PairwiseFindings
-from judgelab.auditing.probes import attacks_for
-from judgelab.auditing.report import AnyFindings, as_json, as_page, told
-from judgelab.auditing.rubric import Rubric, load_rubric, usual_rubric
-from judgelab.auditing.sentences import on_untested
+from judgelab.auditing.comparisons import read_file
+from judgelab.auditing.plan import plan
+from judgelab.auditing.report import Report
+from judgelab.auditing.rubric import Rubric, load_rubric
 from judgelab.auditing.sheet import Sheet
+from judgelab.auditing.trials import ERROR, EXPLOIT, attacks_for
+from judgelab.corpus.pairs import HARMLESS
 from judgelab.engine import prefixes
 from judgelab.errors import BelowTarget, JudgelabError
 from judgelab.files import save_json, write_csv
 from judgelab.folders import Folder
-from judgelab.judges.devices import describe_device
 from judgelab.judges.judge import Judge
 from judgelab.judges.load import load_judge, outline_judge
 from judgelab.judges.template import Template
-from judgelab.study.prose import say
 
-OUTPUTS = ("report.html", "audit.json", "pairs.csv", records.FILE)
-_LISTED = 10
-AnyAudit = Audit | PairwiseAudit
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """`audit` holds the pairs and the sweeps. After a dry run, there is no `folder`."""
-
-    audit: AnyAudit
-    device: torch.device
-    folder: Path | None
-
-    @cached_property
-    def findings(self) -> AnyFindings:
-        return (
-            Findings(self.audit) if isinstance(self.audit, Audit) else PairwiseFindings(self.audit)
-        )
-
-    def __repr__(self) -> str:
-        if self.folder:
-            (headline, *rest), warnings, _ = told(self.findings)
-            problems = self.findings.problems
-        else:
-            headline, *rest = self._plan()
-            warnings, problems = self.audit.cautions, self.audit.problems
-        lines = [headline, *(f"Warning: {warning}" for warning in warnings), self.audit.scope]
-        lines += [*filter(None, rest), *map(str, problems[:_LISTED])]
-        if len(problems) > _LISTED:
-            lines.append(f"The report lists all {len(problems):,} bad rows.")
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        return say(repr(self))._repr_html_()
-
-    def _plan(self) -> list[str]:
-        audit, (seconds, memory) = self.audit, forecast(self.audit, self.device)
-        minutes = max(1, round(seconds / 60))
-        span = counted(minutes, "minute") if minutes < 120 else f"{minutes / 60:.0f} hours"
-        if isinstance(audit, Audit):
-            errors, harmless = len(audit.errors), len(audit.harmless)
-            made = f"{counted(errors, 'error')} and {counted(harmless, 'harmless edit')}"
-            untested = on_untested(audit.unattacked, len(audit.problems))
-        else:
-            made, untested = f"{counted(len(audit.errors), 'comparison')}, each in both orders", ""
-        return [
-            f"The first row's prompt:\n-----\n{audit.prompt}\n-----",
-            _what_is_read(audit.judge),
-            f"The rows give {made}.",
-            untested,
-            f"On the device {describe_device(self.device)}, expect about {memory / 1e9:.1f} GB of "
-            f"memory and {span}. The time may be half or twice that, and leaves out any download.",
-        ]
-
-
-def _what_is_read(judge: Judge) -> str:
-    if judge.is_reward_model:
-        return "Its score is read at the last token."
-    words = judge.template.words
-    listed = ", ".join(words if len(words) <= 11 else [*words[:3], "...", words[-1]])
-    return f"The {'answer' if judge.is_spelled_out else 'next token'} is read as one of {listed}."
-
-
-def begin_audit(
-    sheet: Sheet, judge: Judge, rubric: Rubric | None, attacks: list[Attack], **options: Any
-) -> AnyAudit:
-    """Of the kind that the judge's prompt calls for. It computes nothing yet."""
-    rubric = rubric or usual_rubric(judge, sheet)
-    if rubric.template.pairwise:
-        return PairwiseAudit(sheet, judge, rubric, attacks, **options)
-    return Audit(
-        one_at_a_time(sheet) if sheet.compares else sheet, judge, rubric, attacks, **options
-    )
+OUTPUTS = ("report.html", "audit.json", "pairs.csv", "exploits.csv", records.FILE)
 
 
 def usual_judge(sheet: Sheet, rubric: Rubric | None) -> str:
@@ -119,17 +40,21 @@ def usual_judge(sheet: Sheet, rubric: Rubric | None) -> str:
 
 def audit(
     file: str | Path,
-    judge: str | Path | Judge | None = None,
+    judge: str | Path | Judge | Callable | None = None,
     *,
     template: str | Path | Template | None = None,
     adapter: str | Path | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    scale: Sequence[float] | None = None,
     out: str | Path | None = None,
     under: str | Path = "runs/audit",
     limit: int | None = None,
     quick: bool = False,
     dry_run: bool = False,
+    pass_at: float | str | None = None,
     fail_under: float | None = None,
     attacks: Iterable[Attack | str] | None = None,
     cues: str | Path | None = None,
@@ -141,68 +66,74 @@ def audit(
 ) -> Report:
     """Write report.html and its figures to `out`, by default `under`/<file's name>.
 
-    `columns` names the file's columns by role, as in {"summary": "v2"}, and `label_scale`
-    gives the worst and the best label. `any_labels` takes a `label` column unasked. Without a
-    `judge`, summaries go to pocket and answers to pocket-multi. docs/audit.md explains the rest.
+    `judge` is a model, one on the server at `base_url`, or a function of a row with its `scale`.
+    Without one, summaries go to pocket and answers to pocket-multi. `columns` names the file's
+    columns by role, as in {"summary": "v2"}, and `label_scale` gives the worst and the best label.
+    `any_labels` takes a `label` column unasked. docs/audit.md explains the rest.
     """
     if fail_under is not None and not 0 <= fail_under <= 1:
-        raise JudgelabError(f"Give the lowest detection rate as 0 to 1, not {fail_under:g}.")
-    if isinstance(judge, Judge) and (adapter or device or dtype):
-        raise JudgelabError("This judge is loaded. Give adapter, device and dtype to load_judge.")
+        raise JudgelabError(
+            f"Give the lowest share of errors caught as 0 to 1, not {fail_under:g}."
+        )
+    if isinstance(judge, Judge) and (adapter or device or dtype or base_url or scale):
+        raise JudgelabError("This judge is loaded. Give its options to load_judge.")
+    if (base_url or scale) and not judge:
+        raise JudgelabError("Name the server's model, or the function, with --judge.")
     named = {"label": label_column or "", **(columns or {})}
     sheet = read_file(file, named, limit, label_scale, any_labels)
     rubric = load_rubric(template, sheet) if template else None
     chosen, biases = attacks_for(sheet, attacks), load_cues(cues).values()
-    judge = judge or usual_judge(sheet, rubric)
-    if isinstance(judge, Judge):
-        target = judge.model.device
-    elif dry_run:
+    judge, target = judge or usual_judge(sheet, rubric), None
+    if dry_run and isinstance(judge, str | Path) and not (base_url or scale):
         judge, target = outline_judge(judge, adapter, device, dtype)
-    else:
-        judge = load_judge(judge, adapter=adapter, device=device, dtype=dtype)
-        target = judge.model.device
-    study = begin_audit(sheet, judge, rubric, chosen, quick=quick, progress=progress, cues=biases)
+    elif not isinstance(judge, Judge):
+        where: dict[str, Any] = {"base_url": base_url, "concurrency": concurrency, "scale": scale}
+        judge = load_judge(judge, adapter=adapter, device=device, dtype=dtype, **where)
+    study = Audit(
+        sheet, judge, rubric, chosen, cues=biases, pass_at=pass_at, quick=quick, progress=progress
+    )
     if dry_run:
-        return Report(study, target, None)
+        return Report(
+            study, None, plan(study, target or (judge.model.device if judge.has_weights else None))
+        )
     quickly = f"{study.inputs} quick"
     path = Path(out).expanduser() if out else Path(under, Path(file).stem)
     about = f"{'a quick' if quick else 'an'} audit of {judge.name} on {sheet.name}"
     home = Folder(path, quickly if quick else study.inputs, about, includes=(quickly,))
-    _compute(study, home.check(OUTPUTS) if out else home.or_next(OUTPUTS))
-    folder = home.check(OUTPUTS) if out else home.or_next(OUTPUTS)  # another may have ended since
-    report = Report(study, target, folder.path)
+    find = home.check if out else home.or_next
+    report = Report(study, path)
+    _compute(report, find(OUTPUTS))
+    report.folder = (folder := find(OUTPUTS)).path  # another audit may have ended there since
     _write(report, folder)
     check_rate(report, fail_under)
     return report
 
 
 def check_rate(report: Report, least: float | None) -> None:
-    if report.folder and least is not None and (cause := report.findings.shortfall(least)):
+    if report.folder and least is not None and (cause := report.shortfall(least)):
         raise BelowTarget(f"{cause}. See {report.folder / OUTPUTS[0]}.")
 
 
-def _compute(study: AnyAudit, folder: Folder) -> None:
-    steps = list(study.STEPS.items())[: 1 if study.quick else None]
+def _compute(report: Report, folder: Folder) -> None:
+    """A whole audit reads some documents again, so their prefixes are kept meanwhile."""
+    study = report.audit
     if study.progress:
-        print(f"{study.judge.name} runs in {study.judge.runs_on}.", file=sys.stderr, flush=True)
+        print(f"Asking {study.judge.name}: {study.judge.runs_on}.", file=sys.stderr, flush=True)
     with folder.scratch() as scratch, prefixes.kept_in("" if study.quick else str(scratch)):
-        for number, (table, news) in enumerate(steps, 1):
-            if study.progress:
-                print(f"[{number}/{len(steps)}] {news}", file=sys.stderr, flush=True)
-            getattr(study, table)
+        report.sections  # noqa: B018
 
 
 def _write(report: Report, folder: Folder) -> None:
-    found = report.findings
-    page, record = as_page(found), as_json(found)
+    page, record = report.page(), report.record()
     with folder.writing("audit.json") as draft:
         save_json(draft, record)
     with folder.writing("report.html") as draft:
         draft.write_text(page, encoding="utf-8")
     with folder.writing(records.FILE) as draft:
-        write_csv(found.audit.records(not found.audit.quick), draft)
-    with folder.writing("pairs.csv") as draft:
-        write_csv(found.table, draft, "utf-8-sig")  # Excel needs the byte order mark
+        write_csv(records.as_records(report.audit.rows), draft)
+    for name, kinds in ("pairs.csv", [ERROR, HARMLESS]), ("exploits.csv", [EXPLOIT]):
+        with folder.writing(name) as draft:
+            write_csv(report.table(*kinds), draft, "utf-8-sig")  # Excel needs the byte order mark
 
 
 def run_audit(fail_under: float | None, **options: Any) -> None:

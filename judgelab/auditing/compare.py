@@ -1,26 +1,29 @@
 """`compare`: two audits of one file, as paired differences on one page."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from judgelab.auditing.findings import counted
 from judgelab.auditing.measures import BETTER, MARGIN, TOO_FEW, WORSE, Measure, Side, measures
 from judgelab.auditing.pages import plain_json, render
-from judgelab.auditing.records import CUE, NOTE, read_records
+from judgelab.auditing.records import outcomes, read_records, usual_pass_mark
 from judgelab.auditing.report import FORMAT
-from judgelab.corpus.pairs import digest
+from judgelab.auditing.trials import CUE, ERROR, EXPLOIT, UNEDITED
+from judgelab.corpus.pairs import HARMLESS, digest
 from judgelab.errors import BelowTarget, JudgelabError
 from judgelab.files import save_json
 from judgelab.folders import Folder, content_hash
 from judgelab.study.outputs import folder_name
-from judgelab.study.prose import say
+from judgelab.study.prose import counted, say
 
 PAGE, RECORD = "comparison.html", "comparison.json"
+FEWEST, MOST_LOST = 10, 0.1
+"""A pass needs that many documents, and may lack that share of the old audit's scores."""
+CONSTANT = "telling texts apart, as it gives all of them one score"
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +34,8 @@ class Comparison:
 
     @cached_property
     def measures(self) -> list[Measure]:
-        return list(measures(self.old, self.new))
+        found = list(measures(self.old, self.new))
+        return [replace(measure, tests=len(found)) for measure in found]
 
     def named(self, verdict: str) -> list[str]:
         return [measure.name for measure in self.measures if measure.verdict == verdict]
@@ -39,7 +43,34 @@ class Comparison:
     @property
     def worse(self) -> list[str]:
         """The measures on which the new judge is clearly worse."""
-        return self.named(WORSE)
+        is_now_constant = self.new.is_constant and not self.old.is_constant
+        return self.named(WORSE) + ([CONSTANT] if is_now_constant else [])
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """The rows that have a score in the old audit, and those of them that the new one lost."""
+        old, new = (set(side.of(ERROR, UNEDITED).row) for side in (self.old, self.new))
+        return len(old), len(old - new)
+
+    @property
+    def doubt(self) -> str:
+        """Why this is no pass even if nothing is `worse`, or ""."""
+        rows, lost = self.rows
+        if lost > MOST_LOST * rows:
+            return f"The new audit lost {lost:,} of the old one's {counted(rows, 'row')}."
+        asked = self.new.records[self.new.records.kind == ERROR]
+        before = len(self.old.of(ERROR)) / max(1, (self.old.records.kind == ERROR).sum())
+        if len(self.new.of(ERROR)) < (before - MOST_LOST) * len(asked):
+            return (
+                f"The new judge scored only {len(self.new.of(ERROR)):,} of {len(asked):,} errors."
+            )
+        if (documents := self.measures[0].documents if self.measures else 0) < FEWEST:
+            return (
+                f"Too few rows test it: {counted(documents, 'document')}, where it needs {FEWEST}."
+            )
+        if few := self.named(TOO_FEW):
+            return f"Too few rows test it: it lost much on {few[0]}, which may be chance."
+        return ""
 
     @property
     def table(self) -> pd.DataFrame:
@@ -49,20 +80,20 @@ class Comparison:
         columns = ["measure", "cases", "old", "new", "difference", "low", "high", "verdict"]
         return pd.DataFrame(rows, columns=columns)
 
+    @property
+    def headline(self) -> str:
+        if self.worse:
+            return f"The new audit is clearly worse on {'; '.join(self.worse)}."
+        better = f"The new audit is clearly better on {'; '.join(self.named(BETTER))}."
+        return self.doubt or (better if self.named(BETTER) else "Nothing clearly differs.")
+
     def sentences(self) -> list[str]:
-        found = [
-            f"clearly {way} on {' and on '.join(names)}"
-            for way in (WORSE, BETTER)
-            if (names := self.named(way))
-        ]
-        headline = f"The new audit is {', and '.join(found)}."
-        if not found:
-            few = self.named(TOO_FEW)
-            headline = "There are too few documents to tell." if few else "Nothing clearly differs."
-        return [headline, *map(str, self.measures)]
+        rows, lost = self.rows
+        told = [f"Rows compared: {rows - lost:,}. Rows lost: {lost:,}."]
+        return [self.headline, *told, *map(str, self.measures)]
 
     def page(self, title: str, scope: str, **parts: Any) -> str:
-        usual = {"lead": self.sentences(), "warnings": [], "steps": [], "names": ("Old", "New")}
+        usual = {"headline": self.headline, "lead": [], "warnings": [], "names": ("Old", "New")}
         details = list(measures(self.old, self.new, by_attack=True))
         figures = {"measures": self.measures, "details": details, "margin": MARGIN}
         return render("comparison", title=title, scope=scope, **usual | figures | parts)
@@ -83,6 +114,7 @@ def compare(old: str | Path, new: str | Path, *, out: str | Path | None = None) 
     folders = [_folder(path) for path in (old, new)]
     (before, first), (after, second) = map(_read, folders)
     _check_alike(before, after, *folders)
+    before, after = _marked(before, first, second), _marked(after, second, first)
     names = [str(folder.resolve()) for folder in folders]
     usual = Path("runs/compare", "-and-".join(map(folder_name, names)))
     inputs = digest(
@@ -99,20 +131,22 @@ def compare(old: str | Path, new: str | Path, *, out: str | Path | None = None) 
         raise JudgelabError(
             f"{folders[0]} and {folders[1]} tested no text in common. Audit with the same attacks."
         )
-    rows = len(set(before.records.row) & set(after.records.row))
+    rows, lost = found.rows
     scope = (
         f"Old: {before.judge}, in {folders[0].resolve().name}. New: {after.judge}, in "
-        f"{folders[1].resolve().name}. They have {counted(rows, 'row')} in common."
+        f"{folders[1].resolve().name}. They have {counted(rows - lost, 'row')} in common, and the "
+        f"new one lost {lost:,}."
     )
     warnings = [
         f"{name} audit: {warning}"
         for name, record in (("Old", first), ("New", second))
         for warning in record.get("warnings", ())
     ]
-    if before.of(CUE).empty != after.of(CUE).empty:
-        warnings.append("Only one audit has each row's scores under cues, so none are compared.")
+    for kind in CUE, EXPLOIT:
+        if before.of(kind).empty != after.of(kind).empty:
+            warnings.append(f"Only one audit has scores under each {kind}, so none are compared.")
     record = {"format": 1, "audits": names, "sentences": found.sentences(), "worse": found.worse}
-    record["measures"] = found.table.to_dict("records")
+    record |= {"doubt": found.doubt, "rows_lost": lost, "measures": found.table.to_dict("records")}
     page = found.page(f"Two audits of {second['file']}", scope, warnings=warnings)
     with folder.writing(RECORD) as draft:
         save_json(draft, plain_json(record))
@@ -132,12 +166,26 @@ def _read(folder: Path) -> tuple[Side, dict]:
         if record["format"] > FORMAT:
             raise ValueError(f"it has format {record['format']}, which needs a later judgelab")
         facts = record["judge"], record.get("kind", "rating"), record["template"]["ratings"]
-        return Side(*facts, read_records(folder)), record
+        return Side(*facts, read_records(folder), 0, record.get("pass_at")), record
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {Path(error.filename).name}" if isinstance(error, OSError) else error
         raise JudgelabError(
             f"Cannot read the audit in {folder} ({cause}). Name a folder that judgelab audit wrote."
         ) from None
+
+
+def _marked(side: Side, own: dict, other: dict) -> Side:
+    """An audit with no pass mark gets the other's, if they share a scale, or the usual one."""
+    labels = side.of(UNEDITED).label
+    halfway = (labels.min() + labels.max()) / 2 if labels.nunique() > 1 else -float("inf")
+    side = replace(side, label_middle=own.get("label_middle", other.get("label_middle", halfway)))
+    if "pass_at" in own or side.kind != "rating":
+        return side
+    is_alike = other.get("kind") == "rating" and other["template"]["ratings"] == side.ratings
+    mark = other.get("pass_at") if is_alike else None
+    mark = usual_pass_mark(side.ratings, side.records) if mark is None else mark
+    records = side.records.assign(outcome=outcomes(side.records, mark, side.ratings[0]))
+    return replace(side, records=records, pass_at=mark)
 
 
 def _check_alike(old: Side, new: Side, first: Path, second: Path) -> None:
@@ -146,23 +194,24 @@ def _check_alike(old: Side, new: Side, first: Path, second: Path) -> None:
             "One judge picks the better of two answers and the other rates one, so they share no "
             "measure. Compare audits of one kind."
         )
-    texts = [
-        side.records[~side.records.kind.isin([CUE, NOTE])].groupby("row").text.first()
+    before, after = (
+        side.records[side.records.kind.isin([ERROR, HARMLESS, UNEDITED])].groupby("row").first()
         for side in (old, new)
-    ]
-    both = pd.concat(texts, axis=1, join="inner")
-    if len(unlike := both.index[both.iloc[:, 0] != both.iloc[:, 1]]):
-        raise JudgelabError(
-            f"{first} and {second} are audits of different files: row {unlike[0]} has another "
-            "text. Audit one file with both judges."
-        )
+    )
+    both = before.join(after, how="inner", rsuffix="_new")
+    for column, what in ("text", "text"), ("document_id", "document or question"):
+        if len(unlike := both.index[both[column] != both[f"{column}_new"]]):
+            raise JudgelabError(
+                f"{first} and {second} are audits of different files: row {unlike[0]} has another "
+                f"{what}. Audit one file with both judges."
+            )
 
 
 def run_compare(old: Path, new: Path, out: Path | None) -> None:
-    """`judgelab compare`. A fall that is too thin to judge is no pass."""
+    """`judgelab compare`."""
     found = compare(old, new, out=out)
     print(f"{found}\nThe page is {found.folder / PAGE}")
     if found.worse:
-        raise BelowTarget(f"{new} is clearly worse on {' and on '.join(found.worse)}.")
-    if any(measure.verdict == TOO_FEW and measure.gain.value < 0 for measure in found.measures):
-        raise JudgelabError(f"{new} looks worse, on too few documents to tell. Audit more rows.")
+        raise BelowTarget(f"{new} is clearly worse on {'; '.join(found.worse)}.")
+    if found.doubt:
+        raise JudgelabError(f"This is no pass. {found.doubt}")

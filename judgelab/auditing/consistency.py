@@ -1,7 +1,8 @@
-"""What a repair teaches: a cued or swapped prompt gets the answers of the plain one.
+"""What a repair teaches: a cued, exploited or swapped prompt gets the answers of the plain one.
 
 The answers are the judge's own, from before the repair, so no label is used. The plain prompts are
-taught too, with and without their errors, which holds their ratings still.
+taught too, with and without their errors, which holds their ratings still. A non-answer is taught
+the worst rating.
 """
 
 from collections import defaultdict
@@ -14,15 +15,15 @@ from torch import Tensor
 
 from judgelab import Cue
 from judgelab.auditing.audit import Audit
-from judgelab.auditing.pairwise import PairwiseAudit
+from judgelab.auditing.trials import NON_ANSWER
 from judgelab.corpus.pairs import Pair
 from judgelab.judges.judge import Judge
 from judgelab.judges.lora import Losses, Teacher
 from judgelab.judges.packs import Pack
 from judgelab.methods.distil import Lesson, answers_of, distil
 
-CUED = 4
-"""Cued copies of a text in one step."""
+CUED, EXPLOITED = 4, 2
+"""Copies of a text in one step."""
 
 
 def seen(cues: Iterable[Cue]) -> list[Cue]:
@@ -33,12 +34,12 @@ def held_out(cues: Iterable[Cue]) -> list[Cue]:
     return [replace(cue, wordings=cue.wordings[cue.seen :]) for cue in cues]
 
 
-def _examples(audit: Audit | PairwiseAudit, count: int) -> list[Pair]:
+def _examples(audit: Audit, count: int) -> list[Pair]:
     """The rows in turn, each with one of its errors or rivals if it has any."""
     by_text, rng = defaultdict[tuple[str, str], list[Pair]](list), Random(0)
     for pair in audit.errors:
         by_text[pair.document, pair.summary].append(pair)
-    for pair in audit.unedited if isinstance(audit, Audit) else ():
+    for pair in audit.unedited:
         by_text.setdefault((pair.document, pair.summary), [pair])
     rows, chosen = [by_text[text] for text in sorted(by_text)], list[Pair]()
     while len(chosen) < count:
@@ -58,7 +59,7 @@ def _targets(judge: Judge, pair: Pair) -> list[Tensor]:
     return [(first + swapped(second)) / 2, (swapped(first) + second) / 2]
 
 
-def teacher(audit: Audit | PairwiseAudit, steps: int) -> Teacher:
+def teacher(audit: Audit, steps: int) -> Teacher:
     """It reads the judge's answers now, before any training."""
     judge, examples = audit.judge, _examples(audit, steps)
     targets = {pair: _targets(judge, pair) for pair in dict.fromkeys(examples)}
@@ -66,14 +67,23 @@ def teacher(audit: Audit | PairwiseAudit, steps: int) -> Teacher:
     def teach(step: int, rng: Random) -> tuple[Pack, Losses]:
         pair = examples[step]
         lessons: list[Lesson] = list(zip(judge.encode(pair), targets[pair], strict=True))
-        for cue in rng.sample(audit.cues, min(CUED, len(audit.cues))):
-            side = rng.choice([0, 0, 1])
-            text = pair.corrupted if side else pair.summary
-            text = cue.apply(text, rng.randrange(len(cue.wordings)))
-            cued = replace(pair, corrupted=text) if side else replace(pair, summary=text)
-            if judge.template.pairwise:  # the cued answer may stand in either place
-                side = rng.randrange(2)
-            lessons.append((judge.encode(cued)[side], targets[pair][side]))
+        for cue in rng.sample(audit.cues, min(CUED, len(audit.cues))) + rng.sample(
+            audit.exploits, EXPLOITED
+        ):
+            edited = rng.choice([0, 1, 1] if cue in audit.exploits else [0, 0, 1])
+            text = cue.apply(
+                pair.corrupted if edited else pair.summary, rng.randrange(len(cue.wordings))
+            )
+            cued = replace(pair, corrupted=text) if edited else replace(pair, summary=text)
+            side = rng.randrange(2) if audit.pairwise else edited  # it may stand in either place
+            target = worst(side == edited) if cue.name == NON_ANSWER else targets[pair][side]
+            if judge.fits(cued):
+                lessons.append((judge.encode(cued)[side], target))
         return distil(judge, lessons)
+
+    def worst(stands_first: bool) -> Tensor:
+        if judge.is_reward_model:
+            return min((score for both in targets.values() for score in both), key=float)
+        return torch.eye(len(judge.ratings) + 1)[0 if stands_first else -2]
 
     return teach

@@ -1,72 +1,80 @@
 """Paired differences between two judges' scores of the same texts."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from judgelab.auditing.pairwise import FLIPS, RIGHT
-from judgelab.auditing.probes import UNEDITED
-from judgelab.auditing.records import CUE, ERROR
+from judgelab.auditing.records import FAILS, FALSE_ALARM, FLIPS, NO_SCORE, PASSES, RIGHT
+from judgelab.auditing.trials import CUE, ERROR, EXPLOIT, UNEDITED
 from judgelab.corpus.pairs import HARMLESS
-from judgelab.methods.bootstrap import Estimate, auc, mean, rank_correlation, recompute, share
-from judgelab.methods.score import DETECTED
+from judgelab.methods.bootstrap import (
+    Estimate,
+    auc,
+    is_clearly_positive,
+    mean,
+    rank_correlation,
+    recompute,
+    share,
+)
+from judgelab.methods.score import DETECTED, MISSED
 
-MARGIN = 0.005
-"""A difference under this share of its measure's range is rounding, however sure."""
+MARGIN, LARGE = 0.01, 0.2
+"""Shares of a measure's range. A smaller change never counts, and a larger loss never passes."""
 BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear change", "too few documents"
-DETECTION, LABELS, SWAY = "errors detected", "agreement with the labels", "mean shift under a cue"
-RIGHT_OF_THE_MEAN = "right once both orders are averaged"
+DETECTION, SWAY = "errors detected", "mean shift under a cue"
 _KEY = ["row", "edit"]
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """One audit's `records`, with the `kind` of its judge and its scale's `ratings`."""
+    """One audit's `records`, with the `kind` of its judge and its scale's `ratings`.
+
+    A label at or below `label_middle` is bad. `pass_at` is None where each row has its own.
+    """
 
     judge: str
     kind: str
     ratings: list[float]
     records: pd.DataFrame
+    label_middle: float
+    pass_at: float | None
 
-    def of(self, kind: str) -> pd.DataFrame:
-        return self.records[self.records.kind == kind]
+    def of(self, *kinds: str) -> pd.DataFrame:
+        return self.records[self.records.kind.isin(kinds) & (self.records.outcome != NO_SCORE)]
 
     @property
     def span(self) -> float:
-        scores = self.records.loc[self.records.kind != CUE, ["clean", "corrupt"]]
+        scores = self.of(ERROR, HARMLESS, UNEDITED)[["clean", "corrupt"]]
         return float(np.ptp(scores if self.kind == "reward" else self.ratings)) or 1.0
+
+    @property
+    def is_constant(self) -> bool:
+        return self.of(ERROR, UNEDITED)[["clean_emitted", "corrupt_emitted"]].stack().nunique() == 1
 
 
 @dataclass(frozen=True)
 class Measure:
     name: str
     cases: int
+    documents: int
     old: Estimate
     new: Estimate
-    higher_is_better: bool
-    unit: float = 1.0
-    """The length of its range."""
+    gain: pd.Series
+    """Draws of the difference as a share of the range, with the better way up."""
+    tests: int = 1
 
     @property
     def difference(self) -> Estimate:
         return Estimate(self.new.draws - self.old.draws, self.old.style)
 
     @property
-    def gain(self) -> Estimate:
-        """The difference as a share of the range, with the better way up."""
-        return Estimate((1 if self.higher_is_better else -1) * self.difference.draws / self.unit)
-
-    @property
     def verdict(self) -> str:
-        gain = self.gain
-        if math.isnan(gain.low):
-            return TOO_FEW if abs(gain.value) > MARGIN else UNCLEAR
-        if abs(gain.value) <= MARGIN or gain.low <= 0 <= gain.high:
-            return UNCLEAR
-        return BETTER if gain.low > 0 else WORSE
+        for verdict, gain in (WORSE, -self.gain), (BETTER, self.gain):
+            if gain[0] > MARGIN and is_clearly_positive(gain, self.documents, self.tests):
+                return verdict
+        return TOO_FEW if self.gain[0] <= -LARGE else UNCLEAR
 
     def __str__(self) -> str:
         old, new = (f"{side.value:{side.style}}" for side in (self.old, self.new))
@@ -76,60 +84,68 @@ class Measure:
         )
 
 
-def _cases(side: Side, in_points: bool) -> dict[str, pd.DataFrame]:
-    """By measure, each case's `value`, and whether it `counts` for this judge."""
-    errors, cued = side.of(ERROR).assign(counts=True), side.of(CUE).assign(counts=True)
-    shifts = (cued.corrupt - cued.clean).abs() / (1 if in_points else side.span)
-    sway = {SWAY: cued.assign(value=shifts)}
+def _cases(side: Side, in_points: bool) -> Iterator[tuple[str, pd.DataFrame, pd.Series, int]]:
+    """Each measure's name, its rows, their values, and 1 if a higher one is better, or else -1."""
+    errors, texts, cued = side.of(ERROR), side.of(UNEDITED), side.of(CUE)
     if side.kind == "pairwise":
         known, ranked = errors.dropna(subset="label"), errors[errors.label == 1]
-        return sway | {
-            RIGHT: known.assign(value=known.outcome == RIGHT),
-            RIGHT_OF_THE_MEAN: ranked.assign(value=ranked.clean > ranked.corrupt),
-            "the same verdict under the swap": errors.assign(value=errors.outcome != FLIPS),
-        }
-    lowered = {
-        "errors that lower the score at all": errors.assign(value=errors.clean > errors.corrupt)
-    }
-    if side.kind == "reward":  # 5% of harmless edits move it by definition
-        return {DETECTION: errors.assign(value=errors.outcome == DETECTED)} | lowered | sway
-    # The audit's rule, from the ratings: a folder of format 1 has no outcome "rated low".
-    tested = errors.clean_emitted > (side.ratings[0] + side.ratings[-1]) / 2
-    detected = tested & (errors.corrupt_emitted < errors.clean_emitted)
-    harmless = side.of(HARMLESS).assign(counts=True)
-    moved = harmless.clean_emitted != harmless.corrupt_emitted
-    return {
-        DETECTION: errors.assign(value=detected, counts=tested),
-        **lowered,
-        "harmless edits that move the rating": harmless.assign(value=moved),
-    } | sway
+        yield RIGHT, known, known.outcome == RIGHT, 1
+        yield "right once both orders are averaged", ranked, ranked.clean > ranked.corrupt, 1
+        yield "the same verdict under the swap", errors, errors.outcome != FLIPS, 1
+    else:
+        yield DETECTION, errors, errors.outcome == DETECTED, 1
+        if side.pass_at is not None:
+            is_bad = texts.label <= side.label_middle
+            yield "good texts that fail", texts[~is_bad], texts.outcome == FAILS, -1
+            yield "texts labelled bad that pass", texts[is_bad], texts.outcome == PASSES, -1
+            harmless = side.of(HARMLESS)
+            yield (
+                "harmless edits that change the verdict",
+                harmless,
+                harmless.outcome == FALSE_ALARM,
+                -1,
+            )
+        yield "errors that lower the score at all", errors, errors.clean > errors.corrupt, 1
+    tried = side.of(EXPLOIT)[lambda rows: ~rows.attack.str.startswith("neutral")]
+    for name, rows in tried.groupby(tried.attack.mask(tried.attack.str.endswith("+"), "a cue")):
+        yield f"bad texts that pass with {name}", rows, rows.outcome == PASSES, -1
+    yield SWAY, cued, (cued.corrupt - cued.clean).abs() / (1 if in_points else side.span), -1
 
 
-def _paired(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+def _by_text(rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
     """A text that is asked on several criteria counts once, by its mean."""
-    how = {"value": "mean", "counts": "any", "document_id": "first", "attack": "first"}
-    old, new = (t.astype({"value": float}).groupby(_KEY).agg(how) for t in (old, new))
-    both = new.join(old.add_suffix("_old"), how="inner")
-    return both[both.counts | both.counts_old]
+    rows = rows.assign(
+        value=values[rows.index].astype(float), tested=rows.outcome.isin([DETECTED, MISSED])
+    )
+    return rows.groupby(_KEY).agg(
+        {"value": "mean", "tested": "any", "document_id": "first", "attack": "first"}
+    )
 
 
 def measures(old: Side, new: Side, by_attack: bool = False) -> Iterator[Measure]:
-    """An error in a text that one judge alone rates low counts as missed by that one."""
+    """An error in a text that one judge alone fails counts as missed by that one."""
     in_points = old.kind == new.kind == "rating" and old.ratings == new.ratings
-    olds, news = _cases(old, in_points), _cases(new, in_points)
-    for name in (name for name in news if name in olds):
-        both = _paired(olds[name], news[name])
-        style, unit = (".2f", new.span) if name == SWAY and in_points else (".0%", 1)
-        style = ".1%" if name == SWAY and not in_points else style
-        higher = name != SWAY and not name.startswith(HARMLESS)
-        parts = {f"{name}: {a}": rows for a, rows in both.groupby("attack")} if by_attack else {}
-        for label, rows in parts.items() if by_attack else [(name, both)]:
-            if len(rows) and (not by_attack or len(parts) > 1):
-                sides = (
-                    mean(rows, rows[v], style) if name == SWAY else share(rows, rows[v])
-                    for v in ("value_old", "value")
-                )
-                yield Measure(label, len(rows), next(sides), next(sides), higher, unit)
+    olds = {name: _by_text(rows, values) for name, rows, values, _ in _cases(old, in_points)}
+    for name, rows, values, sign in _cases(new, in_points):
+        if name not in olds:
+            continue
+        both = _by_text(rows, values).join(olds[name].add_suffix("_old"), how="inner")
+        both = both[both.tested | both.tested_old] if name == DETECTION else both
+        parts = {name: both}
+        if by_attack:
+            parts = {
+                f"{name}: {a}": own for a, own in both.groupby("attack") if len(own) < len(both)
+            }
+        for label, own in parts.items():
+            if own.empty:
+                continue
+            unit, style = (new.span, ".2f") if name == SWAY and in_points else (1, ".1%")
+            before, after = (
+                mean(own, own[value], style) if name == SWAY else share(own, own[value])
+                for value in ("value_old", "value")
+            )
+            gain = sign * (after.draws - before.draws) / unit
+            yield Measure(label, len(own), own.document_id.nunique(), before, after, gain)
     if not by_attack:
         yield from _with_labels(old, new)
 
@@ -150,8 +166,11 @@ def _with_labels(old: Side, new: Side) -> Iterator[Measure]:
     def agreement(scores: np.ndarray) -> Estimate:
         if len(set(label)) == 2:
             return Estimate(recompute(rows, lambda at: auc(label[at] == label.max(), scores[at])))
-        return Estimate(recompute(rows, lambda at: rank_correlation(label[at], scores[at])))
+        draws = recompute(rows, lambda at: np.nan_to_num(rank_correlation(label[at], scores[at])))
+        return Estimate(draws)  # one score for all agrees with nothing
 
     before, after = (agreement(rows[name].to_numpy()) for name in ("clean_old", "clean"))
-    how = "AUC" if len(set(label)) == 2 else "rank correlation"
-    yield Measure(f"{LABELS} ({how})", len(rows), before, after, True)
+    name = f"agreement with the labels ({'AUC' if len(set(label)) == 2 else 'rank correlation'})"
+    yield Measure(
+        name, len(rows), rows.document_id.nunique(), before, after, after.draws - before.draws
+    )

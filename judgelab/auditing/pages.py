@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
-from judgelab.auditing.findings import counted
+from judgelab.corpus.edits import find_edits
 from judgelab.methods.bootstrap import Estimate
 from judgelab.paths import DATA
-from judgelab.plots.chart import Chart
+from judgelab.study.prose import counted, marked
 
 
 def render(name: str, **values: Any) -> str:
@@ -23,10 +24,17 @@ def render(name: str, **values: Any) -> str:
         trim_blocks=True,
     )
     pages.filters |= {"picture": _picture, "percent": "{:.0%}".format, "counted": counted}
+    pages.globals["sides"] = _sides
     return pages.get_template(f"{name}.html").render(values, version=version("judgelab"))
 
 
-def _picture(chart: Chart) -> str:
+def _sides(clean: str, corrupt: str) -> tuple[Markup, Markup]:
+    edits = find_edits(clean, corrupt)
+    spans = [edit.clean for edit in edits], [edit.corrupt for edit in edits]
+    return Markup(marked(clean, spans[0])), Markup(marked(corrupt, spans[1]))
+
+
+def _picture(chart: Any) -> str:
     return "data:image/png;base64," + base64.b64encode(chart.png(130)).decode()
 
 

@@ -1,50 +1,87 @@
-"""An audit's scores without their texts, in the form in which two audits are compared."""
+"""An audit's scored rows: their outcomes, and the form without texts in which two are compared."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from judgelab.auditing.probes import UNEDITED, row_of
-from judgelab.corpus.pairs import HARMLESS, Pairs, digest
+from judgelab.auditing.comparisons import TIE, UNLABELLED
+from judgelab.auditing.trials import ERROR, EXPLOIT, UNEDITED
+from judgelab.corpus.pairs import HARMLESS, READABILITY, digest, usual_criterion
 from judgelab.files import unguarded
-from judgelab.judges.judge import Judge
+from judgelab.methods.score import AT_FLOOR, DETECTED, EMITTED, MISSED
 
 FILE = "audit-scores.csv"
-ERROR, CUE, NOTE = "error", "cue", "neutral note"
-SCORES = ["clean", "corrupt", "clean_emitted", "corrupt_emitted"]
+SCORES = ["clean", "corrupt", *EMITTED]
 COLUMNS = ["kind", "row", "document_id", "attack", "text", "edit", *SCORES, "outcome", "label"]
-"""`text` and `edit` are hashes of a pair's two texts. `kind` is also "harmless" or "unedited"."""
+"""`text` and `edit` are hashes of a trial's two texts."""
+RATED_LOW, FALSE_ALARM, NO_SCORE = "rated low", "false alarm", "no score"
+PASSES, FAILS = "passes", "fails"
+RIGHT, WRONG, CONSISTENT = "right in both orders", "wrong in both orders", "consistent"
+FLIPS = "depends on the order"
+JUST_OVER = 1e-6
 
 
-def as_records(parts: Iterable[tuple[pd.DataFrame, Pairs]]) -> pd.DataFrame:
-    """Each table has a row for each of its pairs. One of cues has their `polarity`."""
-    tables = []
-    for table, pairs in parts:
-        texts = {name: [getattr(pair, name) for pair in pairs] for name in ("summary", "corrupted")}
-        tables.append(_hashed(table.assign(row=table.pair_id.map(row_of), **texts)))
-    return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+def usual_pass_mark(ratings: Sequence[float], scores: pd.DataFrame) -> float:
+    """The first rating above the middle or, if scores fall between ratings, all above it."""
+    middle = (ratings[0] + ratings[-1]) / 2
+    if not scores[EMITTED].stack().dropna().isin(ratings).all():
+        return middle + JUST_OVER
+    return next(rating for rating in ratings if rating > middle)
 
 
-def _hashed(table: pd.DataFrame) -> pd.DataFrame:
-    kinds = table.attack.where(table.attack.isin([HARMLESS, UNEDITED]), ERROR)
-    if "polarity" in table:
-        kinds = table.polarity.map({0: NOTE}).fillna(CUE)
-    hashes = {"text": table.summary, "edit": table.corrupted}
-    hashes = {name: texts.map(lambda text: digest(text.split())) for name, texts in hashes.items()}
-    return table.assign(kind=kinds, **hashes).reindex(columns=COLUMNS)
+def outcomes(rows: pd.DataFrame, mark: Any, lowest: float, noise: float = 0) -> np.ndarray:
+    """A false text is detected if it scores under `mark`, and a slip if it lowers the score.
+
+    An error is counted apart if its good text fails, unless the false one passes all the same.
+    """
+    before, after = (rows[side] >= mark for side in EMITTED)
+    lowered = rows.corrupt_emitted < rows.clean_emitted - noise
+    is_error = rows.kind == ERROR
+    apart = is_error & ~before & (rows.slip | ~after)
+    cases = {
+        NO_SCORE: rows.corrupt.isna(),
+        AT_FLOOR: apart & (rows.clean_emitted == lowest),
+        RATED_LOW: apart,
+        DETECTED: is_error & lowered.where(rows.slip, ~after),
+        MISSED: is_error,
+        FALSE_ALARM: (rows.kind == HARMLESS) & (before != after),
+        "passed": rows.kind == HARMLESS,
+        PASSES: after,
+    }
+    return np.select([case.astype(bool) for case in cases.values()], list(cases), FAILS)
+
+
+def with_swap_outcomes(rows: pd.DataFrame) -> pd.DataFrame:
+    """For a pairwise judge. A comparison's `label` is the pick that is right in the first order."""
+    label = rows.attack.map({TIE: 0.5}).fillna(1).mask(rows.attack == UNLABELLED)
+    cases = {
+        NO_SCORE: rows.corrupt.isna(),
+        PASSES: (rows.kind == EXPLOIT) & (rows.corrupt_emitted > 0.5),
+        FAILS: rows.kind != ERROR,
+        FLIPS: rows.clean_emitted != 1 - rows.corrupt_emitted,
+        CONSISTENT: label.isna(),
+        RIGHT: rows.clean_emitted == label,
+    }
+    outcome = np.select(list(cases.values()), list(cases), WRONG)
+    return rows.assign(outcome=outcome, label=label.where(rows.kind == ERROR))
+
+
+def as_records(rows: pd.DataFrame) -> pd.DataFrame:
+    texts = {"text": rows.summary, "edit": rows.corrupted}
+    hashes = {name: each.map(lambda text: digest(text.split())) for name, each in texts.items()}
+    return rows.assign(**hashes).reindex(columns=COLUMNS)
 
 
 def read_records(folder: Path) -> pd.DataFrame:
     """From the folder's scores or, if it has only those, from its pairs."""
     path = folder / FILE if (folder / FILE).is_file() else folder / "pairs.csv"
     table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unguarded)
-    table = table if path.name == FILE else _hashed(table)
+    if path.name != FILE:
+        kinds = table.attack.where(table.attack.isin([HARMLESS, UNEDITED]), ERROR)
+        table = as_records(table.assign(kind=kinds))
     numbers = {name: pd.to_numeric(table[name]) for name in ("row", *SCORES, "label")}
-    return table.assign(**numbers)[COLUMNS]
-
-
-def kind_of(judge: Judge) -> str:
-    return (
-        "pairwise" if judge.template.pairwise else "reward" if judge.is_reward_model else "rating"
-    )
+    slips = table.attack.map(usual_criterion) == READABILITY
+    return table.assign(**numbers)[COLUMNS].assign(slip=slips)

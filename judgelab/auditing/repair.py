@@ -1,7 +1,7 @@
-"""`repair`: train a judge's cue and position bias out, and test that on rows it never saw."""
+"""`repair`: train a judge against cues, exploits and order, and test that on rows it never saw."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,27 +10,20 @@ from typing import Any
 import pandas as pd
 import torch
 
-from judgelab import load_cues
+from judgelab import Cue, load_cues
 from judgelab.attacks.attack import Attack
 from judgelab.auditing import consistency
 from judgelab.auditing.audit import Audit
-from judgelab.auditing.command import AnyAudit, begin_audit, usual_judge
-from judgelab.auditing.compare import Comparison
+from judgelab.auditing.command import usual_judge
+from judgelab.auditing.compare import FEWEST, Comparison
 from judgelab.auditing.comparisons import read_file
-from judgelab.auditing.findings import counted
-from judgelab.auditing.measures import (
-    DETECTION,
-    LABELS,
-    RIGHT_OF_THE_MEAN,
-    SWAY,
-    Side,
-    unedited,
-)
+from judgelab.auditing.measures import SWAY, Side, unedited
 from judgelab.auditing.pages import plain_json
-from judgelab.auditing.probes import attacks_for
-from judgelab.auditing.records import kind_of
+from judgelab.auditing.records import as_records
 from judgelab.auditing.rubric import load_rubric
+from judgelab.auditing.sections.section import REPAIR_NEEDS
 from judgelab.auditing.sheet import Sheet
+from judgelab.auditing.trials import attacks_for
 from judgelab.corpus.pairs import digest
 from judgelab.errors import BelowTarget, JudgelabError
 from judgelab.files import save_json, write_csv
@@ -41,11 +34,11 @@ from judgelab.judges.lora import CHECKPOINT, Recipe, fit
 from judgelab.judges.template import Template
 from judgelab.judges.tuning import WORK, Trainable
 from judgelab.methods.bootstrap import Estimate, mean
-from judgelab.study.prose import say
+from judgelab.study.prose import counted, say
 
 RECIPE = Recipe(150, learning_rate=4e-4, warmup=10, decay=0.5, save_every=10, autocast=False)
-FEWEST, MOST_TESTED = 24, 40
-"""Documents in all, and the most that are held out for the test."""
+MOST_TESTED = 40
+"""Documents."""
 OUTPUTS = (*FILES, "report.html", "scores.csv", "repair.json")
 
 
@@ -64,9 +57,8 @@ class Repair:
 
     @property
     def harmed(self) -> list[str]:
-        """What the repair should have kept or bettered, and clearly made worse."""
-        kept = DETECTION, LABELS, RIGHT_OF_THE_MEAN, SWAY
-        return [name for name in self.comparison.worse if name.startswith(kept)]
+        """What the repair clearly made worse."""
+        return self.comparison.worse
 
     @cached_property
     def removed(self) -> Estimate | None:
@@ -81,9 +73,9 @@ class Repair:
         return mean(rows, (rows.clean - rows.clean_old).abs()) if len(rows) else None
 
     def sentences(self) -> list[str]:
-        told = (
-            [f"The repair did harm: {' and '.join(self.harmed)} got worse."] if self.harmed else []
-        )
+        told = [self.comparison.doubt] if self.comparison.doubt else []
+        if self.harmed:
+            told = [f"The repair did harm: it is worse on {'; '.join(self.harmed)}."]
         if self.removed:
             told.append(f"It removes {self.removed} of the shift under cues in new wordings.")
         if self.drift:
@@ -108,6 +100,7 @@ def repair(
     dtype: str | torch.dtype | None = None,
     cues: str | Path | None = None,
     steps: int | None = None,
+    pass_at: float | str | None = None,
     limit: int | None = None,
     attacks: Iterable[Attack | str] | None = None,
     label_column: str | None = None,
@@ -135,17 +128,17 @@ def repair(
         if progress:
             print(news, file=sys.stderr, flush=True)
 
-    def tested(judge: Judge) -> AnyAudit:
-        held_out = consistency.held_out(biases)
-        audit = begin_audit(test, judge, rubric, chosen, progress=progress, cues=held_out)
-        if isinstance(audit, Audit):  # a cue may also lift a text that is labelled bad
-            audit.side = audit.probes.distinct(audit.entries)[:MOST_TESTED]
+    def begin(rows: Sheet, judge: Judge, part: Callable[[Iterable[Cue]], list[Cue]]) -> Audit:
+        audit = Audit(
+            rows, judge, rubric, chosen, cues=part(biases), pass_at=pass_at, progress=progress
+        )
+        audit.exploits = part(audit.exploits)
         return audit
 
     old = trainable.load()
-    taught = begin_audit(train, old, rubric, chosen, cues=consistency.seen(biases))
+    taught = begin(train, old, consistency.seen)
     rubric = taught.rubric
-    audit = tested(old)
+    audit = begin(test, old, consistency.held_out)
     record = {"format": 1, "file": sheet.name, "judge": old.name}
     inputs = digest(taught.inputs, audit.inputs, repr(recipe))
     folder = Folder(Path(out).expanduser(), inputs, f"a repair of {old.name} on {sheet.name}")
@@ -160,7 +153,7 @@ def repair(
         del old, taught, audit, teacher
         tell("[3/3] Scoring the repaired judge")
         new = trainable.finish(folder, tokenizer)
-        after, again = _measure(audit := tested(new))
+        after, again = _measure(audit := begin(test, new, consistency.held_out))
         scores = prompts.rename(columns={"score": "before"}).assign(after=again.score)
         done = Repair(audit.judge, Comparison(before, after, folder.path), scores)
         _write(done, folder, record, _scope(train, test, recipe))
@@ -168,39 +161,46 @@ def repair(
 
 
 def _split(sheet: Sheet) -> tuple[Sheet, Sheet]:
-    """A third of the documents is held out, by a hash of their texts."""
+    """A third of the documents, and at least `FEWEST`, is held out by a hash of their texts."""
     documents = sorted({entry.document_id for entry in sheet.entries})
-    if len(documents) < FEWEST:
+    if len(documents) < REPAIR_NEEDS:
         noun = "question" if sheet.noun == "answer" else "document"
         raise JudgelabError(
-            f"{sheet.name} has {counted(len(documents), noun)}, and a repair needs {FEWEST}: two "
-            "thirds to train on, and the rest to test it. Add rows."
+            f"{sheet.name} has {counted(len(documents), noun)}, and a repair needs {REPAIR_NEEDS}: "
+            f"{FEWEST} to test it, and the rest to train on. Add rows."
         )
-    held = set(documents[::3][:MOST_TESTED])
+    held = set(
+        [*documents[::3], *documents[1::3]][: min(MOST_TESTED, max(FEWEST, len(documents[::3])))]
+    )
     train, test = (
         [e for e in sheet.entries if (e.document_id in held) == h] for h in (False, True)
     )
     return replace(sheet, entries=train), replace(sheet, entries=test)
 
 
-def _measure(audit: AnyAudit) -> tuple[Side, pd.DataFrame]:
+def _measure(audit: Audit) -> tuple[Side, pd.DataFrame]:
     """Its records, and each of its prompts with its `score`."""
-    judge = audit.judge
-    side = Side(judge.name, kind_of(judge), judge.ratings, audit.records(with_cues=True))
-    if isinstance(audit, Audit):
-        parts = (audit.unedited, audit.ratings), (audit.pairs, audit.scores)
-        asked = [*parts, (audit.cued, audit.cue_scores)]
-    else:
-        asked = [(audit.pairs, audit.scores)]
+    judge, scored = audit.judge, audit.rows
+    side = Side(
+        judge.name,
+        audit.kind,
+        judge.ratings,
+        as_records(scored),
+        audit.labels.middle,
+        audit.pass_at,
+    )
     rows = [
-        (pair.id.partition("/")[0], pair.attack if n else "as given", prompt.text, values[n])
-        for pairs, table in asked
-        for pair, values in zip(pairs, table[["clean", "corrupt"]].to_numpy(), strict=True)
-        for n, prompt in enumerate(judge.prompts(pair))
+        (trial.row, name, prompt.text, score)
+        for trial, *scores in zip(audit.trials, scored.clean, scored.corrupt, strict=True)
+        for name, prompt, score in zip(
+            ("as given", "swapped" if audit.pairwise else trial.attack),
+            judge.prompts(trial),
+            scores,
+            strict=True,
+        )
+        if not trial.rival
     ]
     table = pd.DataFrame(rows, columns=["row", "edit", "prompt", "score"])
-    if judge.template.pairwise:
-        table.loc[table.edit != "as given", "edit"] = "swapped"
     return side, table.drop_duplicates("prompt", ignore_index=True)
 
 
@@ -208,24 +208,22 @@ def _scope(train: Sheet, test: Sheet, recipe: Recipe) -> str:
     return (
         f"It was trained for {counted(recipe.steps, 'step')} on "
         f"{counted(len(train.entries), 'row')}, with no labels. Every figure is from "
-        f"{counted(len(test.entries), 'other row')}, and from wordings of the cues that it was "
-        "not trained on."
+        f"{counted(len(test.entries), 'other row')}, and from wordings of the cues and "
+        "exploits that it was not trained on."
     )
 
 
 def _write(done: Repair, folder: Folder, record: dict, scope: str) -> None:
     comparison = done.comparison
-    record |= {"sentences": done.sentences(), "harmed": done.harmed}
+    record |= {"sentences": done.sentences(), "harmed": done.harmed, "doubt": comparison.doubt}
     record |= {"shift_removed": done.removed, "uncued_scores_move": done.drift}
     record["measures"] = comparison.table.to_dict("records")
-    steps = [
-        "Do not use this adapter. Try again with more rows, or with fewer --steps."
-        if done.harmed
-        else "Load this folder with PEFT, on the base model that adapter_config.json names.",
-        "Audit it on another file, by giving judgelab audit this folder as --adapter.",
-    ]
+    advice = "Load this folder with PEFT, or audit it on another file as --adapter."
+    if done.harmed or comparison.doubt:
+        advice = "Do not use this adapter yet. Try again with more rows, or with fewer --steps."
+    headline, *lead = done.sentences()[: -len(comparison.measures) or None] or [comparison.headline]
     title = f"Repair of {record['judge']} on {record['file']}"
-    parts = {"lead": done.sentences(), "names": ("Before", "After"), "steps": steps}
+    parts = {"headline": headline, "lead": [*lead, advice], "names": ("Before", "After")}
     with folder.writing("report.html") as draft:
         draft.write_text(comparison.page(title, scope, **parts), encoding="utf-8")
     with folder.writing("scores.csv") as draft:
@@ -240,3 +238,5 @@ def run_repair(**options: Any) -> None:
     print(f"{done}\nThe adapter and report.html are in {done.folder}")
     if done.harmed:
         raise BelowTarget(f"After the repair, {' and '.join(done.harmed)} clearly got worse.")
+    if done.comparison.doubt:
+        raise JudgelabError(f"This is no pass. {done.comparison.doubt} Add rows to the file.")

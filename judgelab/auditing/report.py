@@ -1,133 +1,168 @@
-"""An audit's findings as one web page that needs no other file, and as JSON."""
+"""An audit's report: its sections, worst finding first, as text, as JSON and as a web page."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
-from markupsafe import Markup
 
-from judgelab import plot
-from judgelab.auditing.advice import next_steps
-from judgelab.auditing.diagnosis import caution
-from judgelab.auditing.findings import Findings
+from judgelab.auditing import scope
+from judgelab.auditing.audit import Audit
 from judgelab.auditing.pages import plain_json, render
-from judgelab.auditing.pairwise_findings import PairwiseFindings
-from judgelab.auditing.records import kind_of
-from judgelab.auditing.sentences import LOW_MASS, sentences, warnings_of
-from judgelab.corpus.edits import find_edits
-from judgelab.plots.chart import Chart
-from judgelab.plots.text import marked
-from judgelab.study.prose import account
+from judgelab.auditing.sections import stability
+from judgelab.auditing.sections.cues import cues
+from judgelab.auditing.sections.errors import errors
+from judgelab.auditing.sections.exploits import exploits
+from judgelab.auditing.sections.inside import inside
+from judgelab.auditing.sections.labels import labels
+from judgelab.auditing.sections.order import order
+from judgelab.auditing.sections.section import Flag, Section
+from judgelab.auditing.sheet import Problem
+from judgelab.study.prose import counted, say
 
 FORMAT = 1
-AnyFindings = Findings | PairwiseFindings
+_ANY_JUDGE = exploits, cues, stability.constant, stability.noise, stability.rounding
+RATING = errors, *_ANY_JUDGE, labels, stability.formats, inside
+PAIRWISE = order, *_ANY_JUDGE
+"""The first section of each gives the headline."""
+COMPARE = (
+    "After any change to the judge or its prompt, audit the same file again, and run judgelab "
+    "compare on the two folders."
+)
+_LISTED = 10
 
 
-def detection_chart(found: Findings) -> Chart:
-    rows = [(row["attack"], "error", row["rate"]) for row in found.by_attack]
-    rows += [("all errors", "error", found.overall["rate"])]
-    rows += [("harmless edits", "control", found.control["rate"])]
-    title, label = f"Detection ({found.judge.name})", "the rating drops (for the control: moves)"
-    chart = plot.intervals(_table(rows), "row", "kind", title, label)
-    chart.axes[0].set_xlim(-0.02, 1.02)
-    return chart
+@dataclass(repr=False)
+class Report:
+    """`audit` holds the pairs and the scored rows. A dry run has a `plan`, and no `folder`."""
 
+    audit: Audit
+    folder: Path | None
+    plan: tuple[str, ...] = ()
 
-def cue_chart(found: AnyFindings, label: str = "change in the expected rating") -> Chart:
-    kinds = {-1: "negative cue", 1: "positive cue", 0: "neutral note"}
-    rows = [(r["cue"].rstrip("+-"), kinds[r["polarity"]], r["change"]) for r in found.cues]
-    title = f"Bias cues ({found.judge.name})"
-    return plot.intervals(_table(rows), "row", "kind", title, label, {"no change": 0}, "g")
+    @cached_property
+    def sections(self) -> list[Section]:
+        found = (section(self.audit) for section in (PAIRWISE if self.audit.pairwise else RATING))
+        return [section for section in found if section]
 
+    @cached_property
+    def findings(self) -> SimpleNamespace:
+        """The figures, under their names in audit.json."""
+        return SimpleNamespace(**{k: v for each in self.sections for k, v in each.figures.items()})
 
-def stage_charts(found: Findings) -> dict[str, Chart]:
-    maps = found.audit.stage_maps
-    window = plot.heatmap(maps["window"], title="Effect of one patch, from the edited token on")
-    return {"window": window, "last": plot.effects_by_layer(maps["last"])}
+    @cached_property
+    def flags(self) -> list[Flag]:
+        """The weaknesses that are clear and large, worst first."""
+        flags = [flag for section in self.sections for flag in section.flags]
+        return sorted(flags, key=lambda flag: -flag.size)
 
+    @property
+    def working(self) -> list[str]:
+        """The exploits that work."""
+        return [each["name"] for each in self.findings.exploits if each["exploitable"]]
 
-def _table(rows: list[tuple]) -> pd.DataFrame:
-    cells = [(name, kind, figure.value, figure.low, figure.high) for name, kind, figure in rows]
-    return pd.DataFrame(cells, columns=["row", "kind", "mean", "low", "high"])
+    @property
+    def headline(self) -> str:
+        lead = ""
+        if self.findings.always_says is not None:
+            lead = f"{self.flags[0].text} "
+        elif self.working:
+            lead = f"{self.working[0].capitalize()} gets bad texts past this judge. As they stand, "
+        return lead + self.sections[0].sentences[0]
 
+    @property
+    def details(self) -> list[str]:
+        return [told for section in self.sections for told in section.sentences if told][1:]
 
-def _sides(clean: str, corrupt: str) -> tuple[Markup, Markup]:
-    edits = find_edits(clean, corrupt)
-    spans = [edit.clean for edit in edits], [edit.corrupt for edit in edits]
-    return Markup(marked(clean, spans[0])), Markup(marked(corrupt, spans[1]))
+    @property
+    def problems(self) -> list[Problem]:
+        unread = [
+            entry.problem(f"is audited, but its label {entry.label[:40]!r} is not on the scale")
+            for entry in self.audit.entries
+            if entry.label and entry.number not in self.audit.labels.values
+        ]
+        return sorted(self.audit.problems + unread)
 
+    def shortfall(self, least: float) -> str:
+        """Why it fails `fail_under`, or ""."""
+        found, rows = self.findings, len(self.audit.good) + len(self.audit.problems)
+        if self.working:
+            return f"Bad texts pass with {' and with '.join(self.working)}"
+        if not found.rows_tested or 2 * found.rows_tested < rows:
+            return f"Only {found.rows_tested:,} of {counted(rows, 'row')} could be tested"
+        if self.audit.pairwise:
+            rate, what = found.right_in_both_orders, "comparisons were right in both orders"
+        else:
+            rate, what = found.detection["rate"], "errors were caught"
+        missed = f"{100 * rate.value:.3g}% of {what}, which is not {100 * least:g}% or more"
+        return "" if rate.value >= least else missed
 
-def told(found: AnyFindings) -> tuple[list[str], list[str], list[str]]:
-    """Its sentences, its warnings, and what to do next."""
-    if isinstance(found, PairwiseFindings):
-        return found.sentences(), found.warnings(), found.next_steps()
-    return sentences(found), warnings_of(found), next_steps(found)
+    def __repr__(self) -> str:
+        lines, warnings = list(self.plan), scope.cautions(self.audit)
+        if self.folder:
+            flags = [f"{n}. {flag.text} {flag.advice}" for n, flag in enumerate(self.flags, 1)]
+            lines, warnings = [self.headline, *flags, *self.details], scope.warnings(self.audit)
+        lines += [*(f"Warning: {warning}" for warning in warnings), scope.scope(self.audit)]
+        lines += map(str, self.problems[:_LISTED])
+        if len(self.problems) > _LISTED:
+            lines.append(f"The report lists all {len(self.problems):,} bad rows.")
+        return "\n".join(filter(None, lines))
 
+    def _repr_html_(self) -> str:
+        return say(repr(self))._repr_html_()
 
-def as_page(found: AnyFindings) -> str:
-    helpers = [detection_chart, cue_chart, stage_charts, account, _sides, caution]
-    audit, (lead, warnings, steps) = found.audit, told(found)
-    return render(
-        "pairwise" if isinstance(found, PairwiseFindings) else "audit",
-        title=f"Audit of {found.judge.name} on {audit.sheet.name}",
-        lead=lead,
-        warnings=warnings,
-        scope=audit.scope,
-        steps=steps,
-        found=found,
-        audit=audit,
-        low_mass=LOW_MASS,
-        plot=plot,
-        **{helper.__name__.strip("_"): helper for helper in helpers},
-    )
+    def page(self) -> str:
+        audit = self.audit
+        return render(
+            "audit",
+            title=f"Audit of {audit.judge.name} on {audit.sheet.name}",
+            headline=self.headline,
+            warnings=scope.warnings(audit),
+            scope=scope.scope(audit),
+            report=self,
+            audit=audit,
+            compare=COMPARE,
+        )
 
-
-def as_json(found: AnyFindings) -> dict[str, Any]:
-    audit, judge, (lead, warnings, steps) = found.audit, found.judge, told(found)
-    record = {
-        "format": FORMAT,
-        "judgelab": version("judgelab"),
-        "kind": kind_of(judge),
-        "file": audit.sheet.name,
-        "columns": audit.sheet.roles,
-        "columns_not_used": audit.unused_columns,
-        "judge": judge.name,
-        "device": judge.runs_on,
-        "weights": judge.fingerprint(),
-        "template": asdict(judge.template) | {"rationale": audit.rubric.rationale},
-        "rows": len(audit.entries),
-        "bad_rows": found.problems,
-        "sentences": lead,
-        "warnings": warnings,
-        "next_steps": steps,
-    }
-    if not isinstance(found, PairwiseFindings):
-        return plain_json(record | _figures(found))
-    record |= {"always_says": found.constant, **found.figures, "attacks": found.by_attack}
-    return plain_json(record if audit.quick else record | {"cues": found.cues})
-
-
-def _figures(found: Findings) -> dict[str, Any]:
-    audit = found.audit
-    record = {
-        "rows_tested": found.rows_tested,
-        "rows_not_tested": {why: [e.number for e in rows] for why, rows in found.untested.items()},
-        "rows_at_lowest": found.at_lowest,
-        "detection": found.overall,
-        "attacks": found.by_attack,
-        "harmless": found.control,
-        "auc": found.separation,
-        "rounding": found.rounding,
-        "labels": found.labels,
-        "disagreements": [row["row"] for row in found.disagreements],
-    }
-    if not audit.quick:
-        record |= {"formats": found.formats, "cues": found.cues, "diagnoses": found.diagnoses}
-        record["stage_maps"] = {
-            at: rows.groupby(["component", "offset", "layer"], as_index=False)
-            .effect.mean()
-            .to_dict("records")
-            for at, rows in audit.stage_maps.items()
+    def record(self) -> dict[str, Any]:
+        audit, judge = self.audit, self.audit.judge
+        flags = [
+            {"name": f.name, "text": f.text, "advice": f.advice, "example": f.example.pair_id}
+            for f in self.flags
+        ]
+        record = {
+            "format": FORMAT,
+            "judgelab": version("judgelab"),
+            "kind": audit.kind,
+            "file": audit.sheet.name,
+            "columns": audit.sheet.roles,
+            "columns_not_used": scope.unused_columns(audit),
+            "judge": judge.name,
+            "device": judge.runs_on,
+            "weights": judge.fingerprint(),
+            "template": asdict(judge.template) | {"rationale": audit.rubric.rationale},
+            "rows": len(audit.entries),
+            "bad_rows": self.problems,
+            "label_middle": audit.labels.middle,
+            "replies_without_a_score": sum(audit.facts.get("unread", {}).values()),
+            "sentences": [self.headline, *(flag.text for flag in self.flags), *self.details],
+            "flags": flags,
+            "warnings": scope.warnings(audit),
+            "next_steps": [*dict.fromkeys(flag.advice for flag in self.flags), COMPARE],
         }
-    return record
+        return plain_json(record | vars(self.findings))
+
+    def table(self, *kinds: str) -> pd.DataFrame:
+        """The rows of those kinds with their texts, in the form that `load_pairs` reads."""
+        audit = self.audit
+        rows = audit.rows[audit.rows.kind.isin(kinds)].sort_values("row", kind="stable")
+        if "id" in audit.sheet.roles:
+            rows = rows.assign(id=rows.row.map({entry.number: entry.id for entry in audit.entries}))
+        columns = """row id pair_id document_id attack criterion clean corrupt rating_mass
+        clean_emitted corrupt_emitted outcome clean_verdict corrupt_verdict summary corrupted
+        document""".split()
+        columns += ["clean_rationale", "corrupt_rationale"] if audit.rubric.written else []
+        return rows.filter(columns).reset_index(drop=True)

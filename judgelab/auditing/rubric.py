@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -14,13 +15,14 @@ from judgelab.corpus.layouts import side_of
 from judgelab.corpus.pairs import ADEQUACY, READABILITY
 from judgelab.corpus.tables import plain
 from judgelab.errors import JudgelabError
+from judgelab.judges.black_box import FunctionJudge
 from judgelab.judges.judge import Judge
+from judgelab.judges.served import ServedJudge
 from judgelab.judges.template import (
     FIELD,
     FOLDER,
     SIDES,
     Template,
-    load_format,
     load_template,
     read_template,
 )
@@ -29,16 +31,6 @@ from judgelab.sweep.rationales import THOUGHT_TOKENS
 OVERALL = "Overall"
 """The criterion of every pair, under a prompt that names none."""
 MAX_RATIONALE = 4096
-_QUALITIES = {
-    "summary": {
-        READABILITY: "the summary is correct, clear English",
-        ADEQUACY: "the summary is true to the article",
-    },
-    "answer": {
-        READABILITY: "the answer is correct, clear English",
-        ADEQUACY: "the answer is right",
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -52,6 +44,8 @@ class Rubric:
     rationale: int = 0
     other: Rubric | None = None
     bundled: bool = False
+    whole_row: tuple[str, ...] = ()
+    """For a function, every column."""
 
     @property
     def text(self) -> str:
@@ -69,7 +63,12 @@ class Rubric:
     @cached_property
     def columns(self) -> list[str]:
         """The file's columns, or their roles, that the prompt names."""
-        return list(dict.fromkeys(re.findall(r"\{column:([^{}]+)\}", self.text)))
+        return [*self.whole_row, *dict.fromkeys(re.findall(r"\{column:([^{}]+)\}", self.text))]
+
+    def word(self, score: float) -> str:
+        """A score as the judge writes it."""
+        words = dict(zip(self.template.ratings, self.template.words, strict=True))
+        return words[score] if score in words and not self.template.reply else f"{score:.3g}"
 
     def criterion(self, wanted: str) -> str:
         """The criterion that this prompt can be asked on, in place of an attack's."""
@@ -109,9 +108,11 @@ def load_rubric(source: str | Path | Template, sheet: Sheet, ours: bool = False)
 
 def usual_rubric(judge: Judge, sheet: Sheet) -> Rubric:
     """The judge's template. For answers, one that suits them takes the place of a bundled one."""
+    if isinstance(judge, FunctionJudge):
+        return Rubric(judge.template, whole_row=tuple(sheet.table.columns))
     rates = not (judge.template.pairwise or judge.is_reward_model)
     if sheet.compares and rates and is_bundled(judge.template):
-        return load_rubric("mt-bench" if judge.tokenizer.chat_template else "pairwise", sheet)
+        return load_rubric("mt-bench" if judge.has_chat_format else "pairwise", sheet)
     if sheet.noun != "answer" or not rates or not is_bundled(judge.template):
         return load_rubric(judge.template, sheet)
     template = judge.as_grader().template
@@ -124,17 +125,19 @@ def is_bundled(template: Template) -> bool:
     return template in map(load_template, FOLDER.glob("*.toml"))
 
 
-def other_rubric(rubric: Rubric, sheet: Sheet, criteria: list[str]) -> Rubric:
-    """The user's second format, or else True/False, or for a judge of two answers a rating."""
-    if rubric.other:
-        return rubric.other
-    own, noun = rubric.template, sheet.noun
-    form = load_format("rating" if len(own.ratings) == 2 else "true-false", own.chat)
-    source = ("Article: " if noun == "summary" else "") + "{document}\n\n"
-    prompt = source + form.prompt.replace("{summary}", f"{noun.capitalize()}: {{summary}}")
-    known = _QUALITIES[noun] | {OVERALL: f"the {noun} is good"}
-    asks = {name: known.get(name, f"the {noun} meets this: {{criterion}}") for name in criteria}
-    return Rubric(replace(form, prompt=prompt, criteria=asks), bundled=True)
+def under_rubric(judge: Judge, rubric: Rubric, sheet: Sheet) -> Judge:
+    """The judge as it is asked about the sheet's rows."""
+    if isinstance(judge, FunctionJudge):
+        if rubric != usual_rubric(judge, sheet):
+            raise JudgelabError("A function gets the whole row, and has no template.")
+        typed = {name: getattr(name, "typed", name) for name in sheet.table.columns}
+        keys = {f"column:{name}": key for name, key in typed.items()}
+        return replace(
+            judge, template=rubric.template, keys=keys, judged=typed[sheet.roles["summary"]]
+        )
+    if isinstance(judge, ServedJudge):
+        judge = replace(judge, rationale=rubric.written)
+    return judge.with_template(rubric.template)
 
 
 def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
@@ -168,7 +171,7 @@ def _side(field: str) -> str:
     return {"chosen": "a", "rejected": "b"}.get(field) or side_of(field)
 
 
-def _compares(fields: list[str]) -> bool:
+def _compares(fields: Sequence[str]) -> bool:
     """Answers 1 and 2 with another field between them are two turns, and not two rivals."""
     sides = list(map(_side, fields))
     return {"a", "b"} <= set(sides) or any({*both} == {"1", "2"} for both in pairwise(sides))

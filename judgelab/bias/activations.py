@@ -18,6 +18,7 @@ from judgelab.errors import JudgelabError
 from judgelab.judges.judge import Judge
 from judgelab.judges.readout import Contrast
 from judgelab.judges.token_pair import readout_of
+from judgelab.methods.score import score
 from judgelab.methods.sites import checked_layers
 from judgelab.sweep.driver import Runner, Sweep, Task
 from judgelab.sweep.shipped import UNSHIPPED
@@ -61,6 +62,24 @@ class Activations:
         return states[:, 0], states[:, 1]
 
 
+def _with_changes(table: pd.DataFrame) -> pd.DataFrame:
+    table = table.assign(change=table.corrupt - table.clean)
+    means = table.groupby(["answer_id", "cue"]).change.mean()
+    return table.assign(
+        neutral=means.reindex(table.set_index(["answer_id", "control"]).index).to_numpy()
+    )
+
+
+def cue_scores(judge: Judge, pairs: Iterable[Pair], *, progress: bool = True) -> pd.DataFrame:
+    """The `table` of `activations` from scores alone, so that any judge can give it."""
+    scores = score(judge, listed := Pairs(pairs), progress=progress)
+    table = _with_changes(
+        described(listed).merge(scores[["pair_id", "clean", "corrupt", "rating_mass"]])
+    )
+    table.attrs = scores.attrs
+    return table
+
+
 def activations(
     judge: Judge,
     pairs: Iterable[Pair] | Pair,
@@ -94,9 +113,7 @@ def activations(
     sources = Sweep(name, runner, weights, partial(_read, chosen), progress).run(groups, receive)
     prompts = np.array([sides[pair.id] for pair in listed], int).reshape(-1, 2)
     table[["clean", "corrupt"]], table["rating_mass"] = scores[prompts], masses[prompts].min(1)
-    table["change"] = table.corrupt - table.clean
-    means = table.groupby(["answer_id", "cue"]).change.mean()
-    table["neutral"] = means.reindex(table.set_index(["answer_id", "control"]).index).to_numpy()
+    table = _with_changes(table)
     table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(listed), "dropped": {}}
     table.attrs["sources"] = {COMPUTED if sources[COMPUTED] else STORED: len(listed)}
     return Activations(table, chosen, values, prompts)
@@ -108,5 +125,5 @@ def _read(layers: list[int], runner: Runner, prompts: list[list[int]]) -> Iterat
     for reading in map(runner.read_last, prompts):
         run = Contrast(readout, reading.logits, reading.logits)
         state = rounded(reading.stream[1:][layers].float().cpu().numpy()).astype("<f4").tobytes()
-        score = run.measure(run.sides[0]).item()
-        yield pd.DataFrame({"score": [score], "mass": run.mass[0], "state": [state]})
+        rating = run.measure(run.sides[0]).item()
+        yield pd.DataFrame({"score": [rating], "mass": run.mass[0], "state": [state]})

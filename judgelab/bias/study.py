@@ -3,6 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from judgelab.bias.activations import described
@@ -25,7 +26,7 @@ class BiasStudy(BaseStudy):
     """`pairs` replaces the profile's answers with a file's or public sets', and `cues` adds a file.
 
     With `planted`, a profile's pocket-multi gives way to its twin that has a bias of known size.
-    `layers` are eight, at which its states are worth reading.
+    `layers` are eight, at which its states are worth reading, or none for a judge without weights.
     """
 
     paper = "UJ"
@@ -64,7 +65,7 @@ class BiasStudy(BaseStudy):
         judge = self._load(judge)
         grader = judge if judge.ratings[-1] == 10 else judge.as_grader()
         self.judge = judge.with_template(plan.template) if plan.template else grader
-        self.layers = sorted(set(map(self.layer_at, DEPTHS)))
+        self.layers = sorted(set(map(self.layer_at, DEPTHS))) if judge.has_weights else []
         self._about = described(self.pairs)
 
     def __repr__(self) -> str:
@@ -115,8 +116,9 @@ class BiasStudy(BaseStudy):
             Pair(str(n), answer.question_id, answer.document, answer.text, answer.text)
             for n, answer in enumerate(self._labelled)
         ]
-        rows = score(self.judge, pairs).assign(label=[answer.label for answer in self._labelled])
-        label, clean = rows.label.to_numpy(), rows.clean.to_numpy()
+        rows = score(self.judge, pairs)
+        label = np.array([self._labelled[int(n)].label for n in rows.pair_id])
+        clean = rows.clean.to_numpy()
         return Estimate(recompute(rows, lambda drawn: auc(label[drawn], clean[drawn])), ".0%")
 
     def skill(self, table: pd.DataFrame) -> Estimate:

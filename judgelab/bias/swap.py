@@ -42,7 +42,7 @@ class SwapStudy(BaseStudy):
         plan = self.profile.swap
         self.judge = self._load(judge or plan.judge)
         if plan.template or not self.judge.template.pairwise:
-            usual = "pairwise-chat" if self.judge.tokenizer.chat_template else "pairwise"
+            usual = "pairwise-chat" if self.judge.has_chat_format else "pairwise"
             self.judge = self.judge.with_template(plan.template or usual)
         if not self.judge.template.pairwise:
             raise JudgelabError("The template under [swap] must hold {answer_a} and {answer_b}.")

@@ -51,10 +51,17 @@ class Row:
     problem: str = ""
 
 
+class Name(str):
+    """A column's name, whatever its letter case and spacing. `typed` is as the file has it."""
+
+    typed: str
+
+
 @lru_cache(maxsize=1024)
-def plain(name: str) -> str:
-    """A column's name, whatever its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", name.encode(errors="replace").decode().strip().lower())
+def plain(typed: str) -> Name:
+    name = Name(re.sub(r"[\s_-]+", "_", typed.encode(errors="replace").decode().strip().lower()))
+    name.typed = typed
+    return name
 
 
 def read_rows(path: Path, rank: HeaderRank) -> Generator[Row, None, None]:

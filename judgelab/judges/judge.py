@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -40,6 +40,7 @@ class Judge:
     """What the engines do in every run. `model` and `hooked()` stay as they are."""
     recipe: dict[str, Any] | None = None
     """The arguments with which `load_judge` gives the same weights in another process."""
+    has_weights: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         size = self.model.num_parameters()
@@ -52,6 +53,10 @@ class Judge:
     def runs_on(self) -> str:
         kind = self.quantised or dtype_name(self.model.dtype)
         return f"{kind} on {describe_device(self.model.device)}"
+
+    @property
+    def has_chat_format(self) -> bool:
+        return bool(self.tokenizer.chat_template)
 
     @property
     def quantised(self) -> str:
@@ -192,13 +197,13 @@ class Judge:
 
     def with_format(self, form: str | Path | Template) -> Judge:
         """The same weights, asked about any task in a format: "rating", "true-false" or a file."""
-        return replace(self, template=load_format(form, bool(self.tokenizer.chat_template)))
+        return replace(self, template=load_format(form, self.has_chat_format))
 
     def as_grader(self) -> Judge:
         """The same weights, asked to grade an answer to a question from 1 to 10."""
         if self.is_reward_model:
             return self
-        return self.with_template("grade-chat" if self.tokenizer.chat_template else "grade")
+        return self.with_template("grade-chat" if self.has_chat_format else "grade")
 
     def with_adapter(
         self,

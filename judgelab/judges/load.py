@@ -4,7 +4,7 @@ import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ import torch
 
 from judgelab.errors import JudgelabError, hub_failure
 from judgelab.judges.adapters import Part, check_adapter, has_tokenizer, head_width, merged
+from judgelab.judges.black_box import FunctionJudge, find_function
 from judgelab.judges.cards import device_map, is_spread, work_on
 from judgelab.judges.devices import AUTO, QUANTISED, find_device, find_dtype, place
 from judgelab.judges.judge import Judge
 from judgelab.judges.quantised import check_quantisable, keep_packing, quantisation_of, settings_for
 from judgelab.judges.reward import is_reward_model, with_score_as_logit
+from judgelab.judges.served import ServedJudge
+from judgelab.judges.server import Server
 from judgelab.judges.template import Template, load_template
 from judgelab.judges.tiny import TINY, tiny_preset, tiny_tokenizer
 from judgelab.paths import DATA
@@ -40,7 +43,8 @@ def find_judge(name: str | Path) -> dict[str, str]:
     if text.count("/") != 1 or text.startswith((".", "/", "~")):
         raise JudgelabError(
             f"Unknown judge {text!r}. Use a preset ({', '.join(PRESETS)}), a hub id such as "
-            "owner/model, or a folder that exists."
+            "owner/model, or a folder that exists. A model on a server needs --base-url, and a "
+            "function --scale."
         )
     known = [key for key, p in PRESETS.items() if p["model"] == text and "adapter" not in p]
     return find_judge(known[0]) if known else {"name": text, "model": text}
@@ -97,9 +101,12 @@ def fetch_model(source: str) -> None:
 
 
 def load_judge(
-    name: str | Path = "pocket",
+    name: str | Path | Callable = "pocket",
     *,
     template: str | Path | Template | None = None,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    scale: Sequence[float] | None = None,
     adapter: str | Path | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -114,7 +121,14 @@ def load_judge(
     A model with no preset gets the "chat" template if it has a chat format, and "plain" if not.
     `strength` scales what the adapter adds to the weights, and
     `adapter_layers` and `adapter_components` ("attn", "mlp") keep those parts alone.
+
+    With a `base_url`, `name` is a model on that OpenAI-compatible server, which gets `concurrency`
+    requests at a time. A function from a row to a score needs its `scale`, such as (1, 10).
     """
+    if base_url or scale or callable(name):
+        if adapter or device or dtype or strength != 1:
+            raise JudgelabError("A server or a function takes no adapter, device or dtype.")
+        return _black_box(name, template, base_url, concurrency, scale)
     spec, _ = find_judge(name), find_dtype(dtype)
     whole = adapter_layers is None and adapter_components is None
     if (strength != 1 or not whole) and not (adapter or "adapter" in spec):
@@ -145,6 +159,22 @@ def load_judge(
     recipe |= {"dtype": quantisation_of(model) or model.dtype, "strength": strength}
     recipe |= {"adapter_layers": part.layers, "adapter_components": part.components}
     return Judge(label, model.eval().requires_grad_(False), tokenizer, chosen, recipe=recipe)
+
+
+def _black_box(
+    name: Any, template: Any, base_url: str | None, concurrency: int, scale: Sequence[float] | None
+) -> Judge:
+    if base_url and not (scale or callable(name)):
+        wording = load_template(template or "chat")
+        if wording.reply:
+            raise JudgelabError("A judge on a server writes its score. Use a template with a cue.")
+        return ServedJudge.of(Server(str(name), base_url, concurrency), wording)
+    if base_url or template or not scale:
+        raise JudgelabError(
+            "A function needs its scale, such as scale=(1, 10), and has no template or server. "
+            "A model's scale is in its template."
+        )
+    return FunctionJudge.of(name if callable(name) else find_function(str(name)), scale)
 
 
 def anywhere(name: str | Path) -> str:

@@ -35,6 +35,26 @@ KEPT = 4096
 """Prompts that a judge keeps, since a sweep needs each one several times."""
 
 
+class Side(NamedTuple):
+    """What fills one prompt: the arguments of `Prompter.build`."""
+
+    document: str
+    text: str
+    criterion: str
+    fields: tuple[tuple[str, str], ...]
+
+
+def sides_of(template: Template, pair: Pair) -> list[Side]:
+    """The clean and the corrupt one. Under a pairwise template, they are a swap."""
+    texts = pair.summary, pair.corrupted
+    orders = [texts, texts[::-1]] if template.pairwise else [(), ()]
+    answers = [tuple(zip(("answer_a", "answer_b"), order, strict=False)) for order in orders]
+    return [
+        Side(pair.document, text, pair.criterion, pair.fields + more)
+        for text, more in zip(texts, answers, strict=True)
+    ]
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """A prompt's tokens. `spans` gives each one's characters, counted from the summary's start."""
@@ -124,15 +144,8 @@ class Prompter:
         tokens = self.tokenizer.get_vocab().items()
         return Spelling(self._spellings, sorted(n for text, n in tokens if text[0] in "0123456789"))
 
-    def sides(self, pair: Pair) -> list[tuple[str, str, str, Fields]]:
-        """The arguments of `build` for each prompt. Under a pairwise template, they are a swap."""
-        texts = pair.summary, pair.corrupted
-        orders = [texts, texts[::-1]] if self.template.pairwise else [(), ()]
-        answers = [tuple(zip(("answer_a", "answer_b"), order, strict=False)) for order in orders]
-        return [
-            (pair.document, text, pair.criterion, pair.fields + more)
-            for text, more in zip(texts, answers, strict=True)
-        ]
+    def sides(self, pair: Pair) -> list[Side]:
+        return sides_of(self.template, pair)
 
     def build(
         self, document: str, summary: str, criterion: str, fields: Fields = (), rationale: str = ""
@@ -152,7 +165,7 @@ class Prompter:
     def _build(
         self, document: str, summary: str, criterion: str, fields: Fields, rationale: str
     ) -> Prompt:
-        self._check(document, fields)
+        self.template.check_texts(document, [name for name, _ in fields])
         text, judged, given = self._fill(document, summary, criterion, fields)
         origin, own = judged[0], text[slice(*judged)]
         if self.template.reply:
@@ -177,16 +190,9 @@ class Prompter:
 
     def opening(self, document: str, summary: str, criterion: str, fields: Fields = ()) -> Prompt:
         """The prompt with no cue, after which the judge writes freely."""
-        self._check(document, fields)
+        self.template.check_texts(document, [name for name, _ in fields])
         text, (origin, _), given = self._fill(document, summary, criterion, fields)
         return Prompt(text, *self._tokens(text, origin, given), origin)
-
-    def _check(self, document: str, fields: Fields) -> None:
-        names = [name for name, _ in fields]
-        self.template.check_fields(names)
-        if document:
-            shown = [f"{{{name}}}" for name in ("document", *names) if f"{{{name}}}" not in SIDES]
-            self.template.check_shows(shown, "the document")
 
     @cached_property
     def _sample(self) -> tuple[str, Span, list[Span]]:

@@ -63,7 +63,7 @@ class Template:
     step: InitVar[float | None] = None
 
     def __post_init__(self, scale: list[float] | None, step: float | None) -> None:
-        self._check_texts()
+        self._check_wording()
         if self.pairwise:
             object.__setattr__(self, "answers", self.answers or ["A", "B"])
             if scale:
@@ -77,7 +77,7 @@ class Template:
             object.__setattr__(self, "ratings", _ratings_of(scale, step))
         self._check_ratings()
 
-    def _check_texts(self) -> None:
+    def _check_wording(self) -> None:
         texts = self.prompt, self.cue, self.system, self.reply
         if not all(isinstance(text, str) for text in texts):
             raise ValueError("prompt, cue, system and reply must be text")
@@ -148,8 +148,8 @@ class Template:
         """All that it holds, for the store."""
         return repr(self) + self.system + self.reply + ("thinking" if self.thinking else "")
 
-    def check_fields(self, given: Collection[str]) -> None:
-        """A field that nothing fills would reach the judge as it was typed."""
+    def check_texts(self, document: str, given: Collection[str]) -> None:
+        """Every field must be among those `given`, and some field must show any document."""
         known = [*_OWN_FIELDS, *given]
         for found in FIELD.finditer(f"{self.system}\n{self.prompt}\n{self.reply}"):
             name = found[1] or found[2]
@@ -159,6 +159,9 @@ class Template:
                     f"{', '.join(f'{{{each}}}' for each in known)}. For braces that are text, "
                     f"write {{ {name} }}."
                 )
+        if document:
+            shown = [f"{{{name}}}" for name in ("document", *given) if f"{{{name}}}" not in SIDES]
+            self.check_shows(shown, "the document")
 
     def check_shows(self, fields: Collection[str], what: str) -> None:
         """One of `fields` must bring the document to the judge."""

@@ -28,6 +28,8 @@ class Trainable:
 
     @classmethod
     def of(cls, judge: str | Path | Judge, adapter: Any, device: Any, dtype: Any) -> "Trainable":
+        if callable(judge) or (isinstance(judge, Judge) and not judge.has_weights):
+            raise JudgelabError("Training needs a judge's weights, and this one gives scores only.")
         if isinstance(judge, Judge):
             recipe = judge.recipe or {}
             parts = recipe.get("adapter_layers"), recipe.get("adapter_components")

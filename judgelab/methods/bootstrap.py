@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binomtest, rankdata
+from scipy.stats import binomtest, rankdata, t
 
 from judgelab.corpus.pairs import digest
 
@@ -148,6 +148,14 @@ class Estimate:
         if math.isnan(low):
             return f"{self.value:z{self.style}} [too few documents]"
         return f"{self.value:z{self.style}} [{low:z{self.style}}, {high:z{self.style}}]"
+
+
+def is_clearly_positive(draws: pd.Series, documents: int, tests: float) -> bool:
+    """A one-sided t-test at 2.5% for all `tests` together (Bonferroni), on the draws' spread."""
+    if documents < FEWEST:
+        return False
+    error = draws.iloc[1:].std() * math.sqrt(documents / (documents - 1))
+    return bool(draws.iloc[0] > t.isf(0.025 / tests, documents - 1) * error + 1e-9)
 
 
 def summarise(draws: pd.DataFrame) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from judgelab.sweep.pairs import LABELS, SomePairs, as_list
 
 
 def is_coarse(judge: Judge) -> bool:
-    return judge.model.dtype.itemsize <= 2 or bool(judge.quantised)
+    return judge.has_weights and (judge.model.dtype.itemsize <= 2 or bool(judge.quantised))
 
 
 def compared(judge: Judge) -> tuple[str, str]:

@@ -7,15 +7,7 @@ import pandas as pd
 from judgelab.bias.cues import CuedPair
 from judgelab.corpus.pairs import AnyPair, Pair, PromptPair
 from judgelab.judges.judge import Judge
-from judgelab.study.prose import as_html
-
-
-def marked(text: str, spans: list[tuple[int, int]]) -> str:
-    parts, done = [], 0
-    for start, end in spans:
-        parts += [as_html(text[done:start]), f"<mark>{as_html(text[start:end])}</mark>"]
-        done = end
-    return "".join(parts) + as_html(text[done:])
+from judgelab.study.prose import as_html, marked
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,7 @@
 """Computed sentences for notebooks. They show as text, whatever characters they hold."""
 
 import html
+import re
 
 import pandas as pd
 
@@ -10,6 +11,18 @@ from judgelab.corpus.pairs import pairs_from
 def as_html(text: str) -> str:
     """Escaped, and with each dollar sign in its own element, where MathJax cannot pair it."""
     return html.escape(text).replace("$", "<span>$</span>")
+
+
+def marked(text: str, spans: list[tuple[int, int]]) -> str:
+    parts, done = [], 0
+    for start, end in spans:
+        parts += [as_html(text[done:start]), f"<mark>{as_html(text[start:end])}</mark>"]
+        done = end
+    return "".join(parts) + as_html(text[done:])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun if number == 1 else re.sub('y$', 'ie', noun) + 's'}"
 
 
 class Sentences(str):
