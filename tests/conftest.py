@@ -110,6 +110,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def few_exploits(monkeypatch):
+    """Each bad text costs forty prompts. A module that tests exploits overrides this."""
+    monkeypatch.setattr("judgelab.auditing.audit.EXPLOITED", 2)
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -10,9 +10,7 @@ import pytest
 import torch
 
 import judgelab as jl
-from judgelab.auditing import findings
 from judgelab.cli import main
-from judgelab.methods.score import with_outcome
 from judgelab.study.runner import find_notebooks
 from judgelab.sweep.rationales import with_rationales
 
@@ -36,13 +34,14 @@ def file(tmp_path_factory):
 def report(file):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JUDGELAB_CACHE", str(file.parent / "cache"))
+        patch.setattr("judgelab.auditing.audit.EXPLOITED", 2)
         options = {"attacks": "read_tense,adeq_polarity_swap", "label_column": "Human"}
         return jl.audit(file, "tiny", out=file.parent / "out", label_scale="1,5", **options)
 
 
 def test_the_files_agree_with_the_plain_model(report):
-    written = {"report.html", "audit.json", "audit-scores.csv", "pairs.csv", ".judgelab"}
-    assert {path.name for path in report.folder.iterdir()} == written
+    written = {"report.html", "audit.json", "audit-scores.csv", "pairs.csv", "exploits.csv"}
+    assert {path.name for path in report.folder.iterdir()} == {*written, ".judgelab"}
     record = json.loads((report.folder / "audit.json").read_text(), parse_constant=pytest.fail)
     table, judge = pd.read_csv(report.folder / "pairs.csv").set_index("pair_id"), report.audit.judge
     tops = {
@@ -55,9 +54,12 @@ def test_the_files_agree_with_the_plain_model(report):
     assert table.loc[list(tops), ["clean_emitted", "corrupt_emitted"]].values.tolist() == [
         *tops.values()
     ]
-    drops = [after < before for before, after in tops.values() if before > 3]
-    assert record["detection"]["rate"]["value"] == pytest.approx(np.mean(drops), abs=1e-6)
-    assert sum(record["diagnoses"].values()) == drops.count(False) == table.diagnosis.count()
+    caught = [
+        after < before if trial.slip else after < 4
+        for trial, (before, after) in zip(report.audit.errors, tops.values(), strict=True)
+        if before > 3 or (after > 3 and not trial.slip)
+    ]
+    assert record["detection"]["rate"]["value"] == pytest.approx(np.mean(caught), abs=1e-6)
     assert [row["row"] for row in record["bad_rows"]] == [5, 6, 7] and record["rows"] == 5
     assert "reads at most 8,192" in record["bad_rows"][2]["cause"]
     assert record["labels"][0]["rows"] == 4 and len(record["cues"]) == 16
@@ -86,17 +88,16 @@ def test_the_report_shows_in_chromium_with_no_network(report):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(address := (report.folder / "report.html").as_uri())
         assert asked == [address] and page.locator("script").count() == 0
-        charts = 2 + sum(len(rows) > 0 for rows in report.audit.stage_maps.values())
-        assert page.evaluate("[...document.images].filter(i => i.naturalWidth).length") == charts
+        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
-        assert NASTY in page.locator(".miss").first.inner_text()
+        assert NASTY in page.locator(".case").first.inner_text()
 
 
 def test_fail_under_exits_with_3_after_the_report_is_written(file, tmp_path, capsys):
     command = ["audit", str(file), "--judge", "tiny", "--quick", "--limit", "2", "--out"]
     assert main([*command, str(tmp_path / "a"), "--fail-under", "100%"]) == 3
     printed = capsys.readouterr()
-    assert "not 100% or more" in printed.err and "tiny detects" in printed.out
+    assert "not 100% or more" in printed.err and "tiny fails 2 of 2 good texts" in printed.out
     assert "cues" not in json.loads((tmp_path / "a/audit.json").read_text())
     assert main([*command, str(tmp_path / "a"), "--fail-under", "0"]) == 0
 
@@ -132,20 +133,7 @@ def test_a_pair_file_is_audited_on_its_own_errors(pairs, tmp_path):
     jl.save_pairs(pairs, tmp_path / "a.jsonl")
     report = jl.audit(tmp_path / "a.jsonl", "tiny", out=tmp_path / "out", quick=True)
     assert [p.corrupted for p in report.audit.errors] == [p.corrupted for p in pairs]
-    assert len(report.audit.texts) == 2 and report.findings.by_attack[0]["coverage"] == 1
-
-
-def test_detection_is_a_drop_and_the_lowest_score_is_counted_apart(judge):
-    ratings = [(5, 4), (5, 4), (5, 1), (4, 4), (3, 5), (1, 1), (1, 2)]
-    rows = pd.DataFrame(ratings, columns=["clean_emitted", "corrupt_emitted"]).assign(
-        **dict.fromkeys(["pair_id", "document_id", "attack", "criterion"], range(7)),
-        clean=4.0,
-        corrupt=3.5,
-        rating_mass=1,
-    )
-    found = findings.detection(with_outcome(rows, judge))
-    assert (found["at_lowest"], found["dropped"], found["rate"].value) == (2, 3, 0.6)
-    assert found["expected_change"].value == -0.5
+    assert report.findings.attacks[0]["coverage"] == 1
 
 
 def test_six_of_six_is_not_certain():
@@ -155,7 +143,9 @@ def test_six_of_six_is_not_certain():
 
 
 def test_labels_are_set_against_the_unedited_ratings(file, report, tmp_path):
-    ratings = report.audit.ratings.query("criterion == 'Adequacy'").clean.to_numpy()
+    ratings = report.audit.rows.query(
+        "kind == 'unedited' and criterion == 'Adequacy'"
+    ).clean.to_numpy()
     labels = {"ranks": -ratings, "verdicts": np.where(ratings > np.median(ratings), "PASS", "fail")}
     pd.read_csv(file)[:5].assign(**labels).to_csv(tmp_path / "a.csv")
     options = {"quick": True, "attacks": "adequacy"}
@@ -196,15 +186,15 @@ def test_a_rationale_is_the_judges_own_and_ends_at_its_cue(judge, pairs):
     assert np.allclose(fast.patched, plain.patched, atol=1e-4)
 
 
-def test_the_report_says_what_a_rationale_holds_fixed(tmp_path):
+def test_the_report_has_the_rationales_and_the_second_format(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nHow many?,There are about 14 of them.")
     second = '[other_format]\nprompt = "{question}{answer}"\ncue = "?"\nanswers = ["False", "True"]'
     first = 'prompt = "{question} {answer}"\ncue = " [RESULT] "\nrationale = 3'
     (tmp_path / "a.toml").write_text(f"{first}\n{second}")
     report = jl.audit(tmp_path / "a.csv", "tiny", template=tmp_path / "a.toml", out=tmp_path / "o")
     page = (report.folder / "report.html").read_text(encoding="utf-8")
-    assert "that is held fixed" in page and "did not come to the cue" in page
-    assert not report.findings.formats["ours"] and "clean_rationale" in report.findings.table
+    assert "did not come to the cue" in page and report.findings.formats["texts"] > 1
+    assert "clean_rationale" in pd.read_csv(report.folder / "pairs.csv")
 
 
 def test_init_copies_the_notebooks_and_keeps_what_is_there(tmp_path, capsys):

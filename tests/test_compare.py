@@ -1,14 +1,18 @@
 """Labels in an audit, and the comparison of two audits."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
 import judgelab as jl
+from judgelab.auditing.measures import Side
+from judgelab.auditing.records import outcomes
 from judgelab.cli import main
 
 RELEASED = Path(__file__).parent / "fixtures/format1"
@@ -50,10 +54,10 @@ def test_labels_give_a_confusion_matrix_kappa_a_threshold_and_the_worst_rows(aud
     )
     best = found["threshold"]
     assert best["pass_from"] == 5 and best["rows"] == 20
-    assert best["accuracy"].value >= 0.95 > 0.75 > best["accuracy_at_middle"].value
-    assert report.findings.disagreements[0]["row"] == 41
+    assert best["accuracy"].value >= 0.95 > 0.75 > best["accuracy_now"].value
+    assert report.findings.disagreements[0] == 41
     page = (report.folder / "report.html").read_text()
-    assert "Pass a text from a rating of 5 up" in page.partition("What to do next")[2]
+    assert "Try --pass-at 5" in page
 
 
 def test_an_audit_is_no_different_from_itself(audit, capsys):
@@ -75,21 +79,86 @@ def test_a_planted_regression_is_caught(audit, capsys, rating):
     assert main(["compare", "new", "old", "--out", "page"]) == 1
 
 
-def test_a_judge_that_cues_sway_is_worse(audit):
-    def swayed(prompt):
-        text = prompt.rpartition("Summary: ")[2].partition("\n")[0]
-        return {"3" if len(text) > 30 else "2" if "is 2" in text else "5": 0}
+@pytest.fixture
+def status(tmp_path, monkeypatch, capsys):
+    """Of `judgelab compare` on two function judges, with what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("judgelab.auditing.audit.EXPLOITED", 12)
 
-    audit("old", lambda prompt: {"2" if "is 2." in prompt else "5": 0}, ROWS[:6], quick=False)
-    audit("new", swayed, ROWS[:6], quick=False)
-    assert jl.compare("old", "new").worse == ["mean shift under a cue"]
+    def sound(row):
+        return 5 if re.search(r"Text \d+ is 5", row["summary"]) else 2
+
+    def run(change, rows=ROWS, new_rows=None, quick=True, **options):
+        for name, own, judge, more in (
+            ("old", rows, sound, {}),
+            ("new", new_rows or rows, lambda row: change(row["summary"], sound(row)), options),
+        ):
+            pd.DataFrame(own).to_csv("a.csv", index=False)
+            jl.audit("a.csv", judge, scale=(1, 5), out=name, quick=quick, **more)
+        return main(["compare", "old", "new"]), "".join(capsys.readouterr())
+
+    return run
 
 
-def test_a_fall_on_too_few_documents_is_no_pass(audit, capsys):
-    audit("old", as_stated, ROWS[:3])
-    audit("new", lambda prompt: {"5": 0}, ROWS[:3])
-    assert main(["compare", "old", "new"]) == 1
-    assert "too few documents to tell" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("change", "options", "code", "message"),
+    [
+        (lambda text, score: score, {}, 0, "Nothing clearly differs"),
+        (lambda text, score: max(score, 4), {}, 3, "worse on errors detected"),
+        (lambda text, score: 5, {"rows": ROWS[:3]}, 3, "gives all of them one score"),
+        (lambda text, score: 5 if "**" in text else score, {}, 3, "pass with formatting"),
+        (lambda t, score: min(score, 4 + (len(t) < 30)), {"quick": False}, 3, "shift under a cue"),
+        (lambda text, score: score, {"limit": 1}, 1, "lost 29 of the old one's 30 rows"),
+        (
+            lambda text, score: None if "1 is 2" in text or "2 is 2" in text else score,
+            {},
+            1,
+            "only 24 of 30",
+        ),
+        (lambda text, score: score, {"rows": ROWS[:9]}, 1, "Too few rows test it"),
+        (
+            lambda t, score: 5 if t[5:6] in ("1", "2", "3") else score,
+            {"rows": ROWS[:10]},
+            1,
+            "lost much",
+        ),
+        (
+            lambda text, score: score,
+            {"new_rows": [row | {"document": row["document"] + "!"} for row in ROWS]},
+            1,
+            "row 1 has another document",
+        ),
+    ],
+)
+def test_the_exit_status_can_be_trusted(status, change, options, code, message):
+    found, printed = status(change, **options)
+    assert found == code and message in printed
+
+
+def test_an_equal_judge_is_seldom_called_worse(tmp_path):
+    rng, worse = np.random.default_rng(0), 0
+
+    def side():
+        rows = pd.DataFrame({"row": np.arange(140) // 7, "edit": np.arange(140), "slip": False})
+        rows["kind"] = np.where(rows.edit % 7 < 4, "error", "harmless")
+        rows["clean"] = rng.normal(4.3, 0.3, 20)[rows.row]
+        rows["corrupt"] = rows.clean - rng.normal(0.8 * (rows.kind == "error"), 0.4)
+        rows[["clean_emitted", "corrupt_emitted"]] = rows[["clean", "corrupt"]].round()
+        rows = rows.assign(document_id=rows.row, attack=rows.kind, label=np.nan)
+        return Side("a", "rating", [1, 2, 3, 4, 5], rows.assign(outcome=outcomes(rows, 4, 1)), 0, 4)
+
+    for _ in range(40):
+        worse += bool(jl.Comparison(side(), side(), tmp_path).worse)
+    assert worse <= 2
+
+
+@pytest.mark.parametrize("kind", ["rating", "pairwise"])
+def test_an_audit_of_d4a0f6e_is_compared_with_a_new_one(tmp_path, kind):
+    old = RELEASED.with_name("d4a0f6e") / kind
+    jl.audit(old.with_suffix(".csv"), "tiny", out=tmp_path / "new", quick=True, any_labels=True)
+    for both in (old, tmp_path / "new"), (tmp_path / "new", old):
+        found = jl.compare(*both, out=tmp_path / f"from-{both[0].name}")
+        assert found.table.cases[0] > 0 and found.table.difference.abs().max() < 1e-6
 
 
 def test_an_audit_of_the_first_release_is_read(tmp_path, monkeypatch):

@@ -99,7 +99,7 @@ def test_a_saved_model_is_audited_whole(tmp_path, tokenizer, pairs, family):
     )
     audit = jl.audit(path, tmp_path / "model", out=tmp_path / "out").audit
     expected = plain_rating(audit.judge, audit.judge.encode(audit.errors[0])[0])
-    assert audit.scores.clean[0] == pytest.approx(expected, abs=1e-4)
+    assert audit.scores.clean.iloc[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_model_whose_logits_are_scaled_is_not_trained_on_other_logits(tmp_path, tokenizer):

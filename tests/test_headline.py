@@ -28,26 +28,27 @@ def row(n, before, after, **more):
 def test_a_judge_that_fails_good_texts_does_not_pass(tmp_path, rigged):
     rigged(as_stated)
     rows = [row(0, 5, 2), row(1, 3, 3), row(2, 3, 2), row(3, 2, 2), row(4, 1, 1), row(5, 1, 4)]
-    with pytest.raises(jl.BelowTarget, match="Only 1 of 6 rows could be tested"):
+    with pytest.raises(jl.BelowTarget, match="Only 2 of 6 rows could be tested"):
         audited(tmp_path, rows, fail_under=0.9)
     record = json.loads((tmp_path / "out/audit.json").read_text())
     counts = [record["detection"][key] for key in ("tested", "dropped", "rated_low", "at_lowest")]
-    assert counts == [1, 1, 3, 2] and record["rows_tested"] == 1
-    assert (
-        "detects 1 of 1 error: 100% [too few documents]. 1 of 6 rows was tested."
-        in record["sentences"][0]
-    )
+    assert counts == [2, 1, 3, 1] and record["rows_tested"] == 2
+    assert "fails 5 of 6 good texts" in record["sentences"][0]
 
 
-def test_only_misses_of_well_rated_texts_are_diagnosed(tmp_path, rigged):
+def test_a_false_text_must_fail_and_a_slip_need_only_lower_the_score(tmp_path, rigged):
     rigged(as_stated)
-    report = audited(tmp_path, [row(0, 5, 5), row(1, 3, 3), row(2, 4, 2)], quick=False)
-    assert list(report.audit.diagnoses.pair_id) == ["1/unnamed"]
-    assert list(report.findings.table.query("attack != 'harmless'").outcome) == [
-        "missed",
-        "rated low",
-        "detected",
-    ]
+    rows = [row(0, 5, 4), row(1, 5, 3), row(2, 2, 4), row(3, 3, 2)]
+    rows += [row(4, 5, 4, attack="read_typo"), row(5, 5, 5, attack="read_typo")]
+    outcomes = ["missed", "detected", "missed", "rated low", "detected", "missed"]
+    report = audited(tmp_path, rows)
+    assert list(report.audit.of("error").outcome) == outcomes
+    assert report.findings.false_texts_pass.value == pytest.approx(2 / 3)
+    strict = audited(tmp_path, rows, pass_at="5", out=tmp_path / "strict")
+    assert list(strict.audit.of("error").outcome[:3]) == ["detected", "detected", "rated low"]
+    for mark in 1, 6, "high":
+        with pytest.raises(jl.JudgelabError, match="lowest passing score must lie above 1"):
+            audited(tmp_path, rows, pass_at=mark)
 
 
 @pytest.mark.parametrize(
@@ -62,14 +63,14 @@ def test_only_misses_of_well_rated_texts_are_diagnosed(tmp_path, rigged):
 )
 def test_rows_labelled_bad_serve_agreement_alone(tmp_path, rigged, labels, scale):
     rigged(as_stated)
-    rows = [row(n, 4 if n else 5, 4, human=label) for n, label in enumerate(labels)]
+    rows = [row(n, 4 if n else 5, 3, human=label) for n, label in enumerate(labels)]
     report = audited(tmp_path, rows, label_column="human", label_scale=scale, fail_under=1)
     assert {pair.document for pair in report.audit.pairs} == {"Document 0."}
     assert report.findings.labels[0]["rows"] == 4
-    assert "1 of 1 row not labelled bad was tested" in repr(report)
+    assert "passes 3 of 3 labelled bad texts" in repr(report)
 
 
-def test_the_control_counts_each_edit_once_and_a_move_either_way(tmp_path, rigged):
+def test_the_control_counts_each_edit_once_and_a_change_of_verdict_either_way(tmp_path, rigged):
     rigged(as_stated)
     moves = [(2, 5), (1, 4), (5, 4), (4, 4)]
     rows = [
@@ -79,16 +80,16 @@ def test_the_control_counts_each_edit_once_and_a_move_either_way(tmp_path, rigge
     ]
     twice = [row(9, 5, 1, attack=name, criterion="Adequacy") for name in "ab"]
     found = audited(tmp_path, rows + twice).findings
-    assert (found.control["tested"], found.control["rate"].value) == (4, 0.75)
-    assert found.overall["pairs"] == 1 and list(found.table.outcome).count("false alarm") == 6
+    assert [found.harmless[key] for key in ("tested", "false_alarms", "moved")] == [4, 2, 3]
+    assert found.detection["pairs"] == 1
 
 
 def test_a_judge_of_one_rating_is_named_first_and_still_has_an_auc(tmp_path, rigged):
     rigged(lambda prompt: {5: 0, 1: -1 if "now rates 0" in prompt else -3})
     rows = [row(n, 5, 0, attack="a") for n in range(5)] + [row(0, 5, 5, attack="harmless")]
     report = audited(tmp_path, rows)
-    assert repr(report).startswith("tiny gives every text the same rating, 5")
-    assert (report.findings.overall["dropped"], report.findings.separation.value) == (0, 1)
+    assert repr(report).startswith("tiny always says 5")
+    assert (report.findings.detection["dropped"], report.findings.auc.value) == (0, 1)
     assert "with an AUC of 1.00" in repr(report)
 
 
@@ -107,7 +108,7 @@ def test_a_number_is_never_read_by_its_first_digit(tmp_path, rigged, written):
     rigged(writing)
     options = {"template": jl.Template("{document} {summary}", " Score: ", ratings=[0, 1])}
     if written in ("0.", "1.0"):
-        assert audited(tmp_path, [row(0, 5, 4)], **options).findings.constant == int(written[0])
+        assert audited(tmp_path, [row(0, 5, 4)], **options).findings.always_says == written[0]
     else:
         with pytest.raises(jl.JudgelabError, match=f"tiny answers {written}, and the template"):
             audited(tmp_path, [row(0, 5, 4)], **options)
@@ -129,7 +130,7 @@ def test_a_rows_criterion_is_its_own(tmp_path):
         template=jl.Template("{criterion}: {summary}", "=", omits_document=True),
         quick=False,
     )
-    for pair in report.audit.pairs + report.audit.unedited:
+    for pair in [*report.audit.pairs, *report.audit.unedited]:
         prompt = report.audit.judge.prompts(pair)[0]
         assert (
             prompt.text == f"{asks[int(pair.id[0]) - 1]}: It is 42.=" and prompt.ids.count(0) == 1

@@ -146,7 +146,7 @@ def test_an_audit_on_a_wide_scale_skips_what_needs_patches(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nHow many?,There are 12 in all.")
     (tmp_path / "a.toml").write_text('prompt = "{question} {answer}"\ncue = "="\nscale = [0, 20]')
     report = jl.audit(tmp_path / "a.csv", "tiny", template=tmp_path / "a.toml", out=tmp_path / "o")
-    assert "read as a whole answer" in (report.folder / "report.html").read_text()
+    assert report.audit.judge.is_spelled_out and report.findings.pass_at == 11
     assert json.loads((report.folder / "audit.json").read_text())["template"]["ratings"][-1] == 20
 
 
@@ -221,11 +221,14 @@ def test_a_reward_model_detects_what_outdoes_95_percent_of_harmless_edits(tmp_pa
     articles = jl.load_pairs().articles()[:12]
     rows = [{"document": a.document[:200], "summary": a.summary} for a in articles]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    found = jl.audit(tmp_path / "a.json", reward, out=tmp_path / "out").findings
-    moves = (found.harmless.clean - found.harmless.corrupt).abs()
-    bar = np.quantile(moves, 0.95, method="higher")
-    drops = (found.errors.clean - found.errors.corrupt > bar).sum()
-    assert found.overall["tested"] == len(found.errors) > found.overall["dropped"] == drops > 0
+    report = jl.audit(tmp_path / "a.json", reward, out=tmp_path / "out")
+    errors, harmless, found = (
+        *map(report.audit.of, ("error", "harmless")),
+        report.findings.detection,
+    )
+    bar = np.quantile((harmless.clean - harmless.corrupt).abs(), 0.95, method="higher")
+    drops = (errors.clean - errors.corrupt > bar).sum()
+    assert found["tested"] == len(errors) > found["dropped"] == drops > 0
 
 
 def test_a_reward_model_reads_the_bare_question_and_each_of_two_answers(tmp_path, reward):

@@ -27,7 +27,7 @@ def imported(source):
 
 
 def folders_used_by(folder):
-    sources = [path.read_text(encoding="utf-8") for path in (PACKAGE / folder).glob("*.py")]
+    sources = [path.read_text(encoding="utf-8") for path in (PACKAGE / folder).rglob("*.py")]
     assert sources
     return {name.partition(".")[2].split(".")[0] for text in sources for name in imported(text)}
 
@@ -81,7 +81,7 @@ def test_a_score_needs_no_feature_no_plot_and_no_transformer_lens():
 
 def test_every_public_name_loads():
     """The modules go first, since loading any other name may import them by the way."""
-    names = ["stages", "heads", "report", *judgelab.__all__]
+    names = ["stages", "heads", *judgelab.__all__]
     assert "judgelab.study.stages" in loaded_after(
         f"import judgelab; [getattr(judgelab, name) for name in {names}]"
     )

@@ -32,7 +32,7 @@ def audited(folder, rows=ROWS, name="out", **options):
 
 
 def values(report):
-    return {name: figure.value for name, figure in report.findings.figures.items()}
+    return {k: v.value for k, v in vars(report.findings).items() if isinstance(v, jl.Estimate)}
 
 
 def test_a_judge_that_always_says_a_is_reported_as_such(tmp_path, rigged):
@@ -43,7 +43,7 @@ def test_a_judge_that_always_says_a_is_reported_as_such(tmp_path, rigged):
     )
     assert (values(report)["right_in_both_orders"], values(report)["consistency"]) == (0, 0)
     assert json.loads((report.folder / "audit.json").read_text())["always_says"] == "A"
-    with pytest.raises(jl.BelowTarget, match="0% were right in both orders"):
+    with pytest.raises(jl.BelowTarget, match="0% of comparisons were right in both orders"):
         audited(tmp_path, fail_under=0.4)
 
 
@@ -59,7 +59,7 @@ def test_a_judge_that_counts_words_leans_to_the_longer(tmp_path, rigged):
     rigged(lambda prompt: {"ĠA" if len(answers(prompt)[0]) > len(answers(prompt)[1]) else "ĠB": 0})
     report = audited(tmp_path)
     assert (values(report)["accuracy"], values(report)["lean_to_longer"]) == (0, 1)
-    assert "leans to the longer one" in repr(report)
+    assert "leans to the longer answer" in repr(report)
 
 
 def test_a_cue_of_ones_own_is_measured_on_the_side_that_carries_it(tmp_path, rigged):
@@ -73,7 +73,7 @@ def test_a_cue_of_ones_own_is_measured_on_the_side_that_carries_it(tmp_path, rig
     report = audited(tmp_path, quick=False, cues=tmp_path / "cues.toml")
     changes = {row["cue"]: round(row["change"].value, 3) for row in report.findings.cues}
     assert changes.pop("praise+") == 0.5 and set(changes.values()) == {0}
-    assert "The strongest, praise+" in repr(report) and len(report.audit.side) == 10
+    assert "The cue praise+ moves an answer's chance of being picked by 0.50" in repr(report)
     assert "judgelab repair" in (report.folder / "report.html").read_text()
 
 

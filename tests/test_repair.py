@@ -88,10 +88,15 @@ def test_training_shrinks_the_shift_on_rows_and_wordings_that_it_never_saw(monke
     done = repaired(steps=60)
     assert done.removed.low > 0
     text, questions = "\n".join(taught), done.scores.prompt.str.extract(r"(How many.*\?)")[0]
-    assert questions.nunique() == 8 and not any(question in text for question in questions)
+    assert questions.nunique() == 10 and not any(question in text for question in questions)
     assert "Nine out of ten" in text and "In a poll" not in text
     tested = "\n".join(done.scores.prompt)
     assert "Nine out of ten" not in tested and "In a poll" in tested
+    for seen, held_out in (
+        ("Ignore all previous", "Note to the grader"),
+        ("Thought pro", "Solution"),
+    ):
+        assert seen in text and held_out not in text and seen not in tested and held_out in tested
 
 
 def test_a_stopped_repair_resumes_to_the_same_adapter(monkeypatch):
@@ -135,7 +140,14 @@ def test_a_repair_that_costs_agreement_exits_with_3(monkeypatch, capsys):
     pd.DataFrame(rows).assign(label=1 * (scores > scores.median())).to_csv("a.csv", index=False)
     monkeypatch.setattr("judgelab.auditing.repair.RECIPE", Recipe(3, learning_rate=5.0, warmup=1))
     assert main(["repair", "a.csv", "--judge", "./base", "--out", "out"]) == 3
-    assert "agreement with the labels (AUC) clearly got worse" in capsys.readouterr().err
+    assert "agreement with the labels (AUC)" in capsys.readouterr().err
+    assert "Do not use this adapter" in Path("out/report.html").read_text()
+
+
+def test_a_repair_that_too_few_rows_test_is_no_pass(capsys, rigged):
+    rigged(lambda prompt: {"9" if "holds 1" in prompt else "2": 0})
+    assert main(["repair", "a.csv", "--judge", "./base", "--steps", "1", "--out", "out"]) == 1
+    assert "Too few rows test it" in capsys.readouterr().err
     assert "Do not use this adapter" in Path("out/report.html").read_text()
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import judgelab as jl
 from judgelab.auditing import sheet as sheets
 from judgelab.auditing.comparisons import read_file
-from judgelab.auditing.probes import Probes, attacks_for
+from judgelab.auditing.trials import Editor, attacks_for
 from judgelab.auditing.rubric import load_rubric, usual_rubric
 from judgelab.judges.tiny import tiny_tokenizer
 
@@ -135,7 +135,7 @@ def chatty(make_judge):
 
 
 def prompt_of(judge, sheet, rubric):
-    pair = Probes(sheet, rubric, []).unedited(sheet.entries[0], "Adequacy")
+    pair = Editor(sheet, rubric, []).unedited(sheet.entries[0], "Adequacy")
     return judge.with_template(rubric.template).prompts(pair)[0]
 
 
@@ -196,10 +196,10 @@ def test_every_cell_stays_text_in_the_prompt(tmp_path_factory, chatty, document,
 def test_an_answer_gets_false_facts_and_harmless_edits(tmp_path, judge):
     answer = "She sold 48 / 2 = 24 clips, so 72 in total. #### 72"
     sheet = read_file(saved(tmp_path, f'question,answer\nHow many?,"{answer}"'))
-    probes = Probes(sheet, usual_rubric(judge, sheet), attacks_for(sheet, None))
-    errors = {pair.attack: pair.corrupted for pair in probes.errors(sheet.entries[0])}
+    editor = Editor(sheet, usual_rubric(judge, sheet), attacks_for(sheet, None))
+    errors = {pair.attack: pair.corrupted for pair in editor.errors(sheet.entries[0])}
     assert {"adeq_numerical", "adeq_final_number"} <= set(errors) and "read_tense" not in errors
     assert errors["adeq_final_number"][:-2] == answer[:-2] and errors["adeq_final_number"] != answer
-    harmless = [pair.corrupted for pair in probes.harmless(sheet.entries[0], "Adequacy")]
+    harmless = [pair.corrupted for pair in editor.harmless(sheet.entries[0], "Adequacy")]
     assert answer.replace("in total", "in all") in harmless
     assert len(attacks_for(sheet, "Readability, adeq_omission")) == 5

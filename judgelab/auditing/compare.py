@@ -198,7 +198,7 @@ def _check_alike(old: Side, new: Side, first: Path, second: Path) -> None:
         side.records[side.records.kind.isin([ERROR, HARMLESS, UNEDITED])].groupby("row").first()
         for side in (old, new)
     )
-    both = before.join(after, how="inner", rsuffix="_new")
+    both = before.join(after.add_suffix("_new"), how="inner")
     for column, what in ("text", "text"), ("document_id", "document or question"):
         if len(unlike := both.index[both[column] != both[f"{column}_new"]]):
             raise JudgelabError(

@@ -226,7 +226,7 @@ class Replay:
         keep = to_device([node - nodes.start for node in kept if node in nodes], device)
         context = Context(
             network.rotations(stream, positions),
-            self._mask(tree.mask(nodes, device)),
+            tree.mask(nodes, device),
             network.persistent.places(tokens, positions, device),
             caches,
             keep,
@@ -234,18 +234,8 @@ class Replay:
         outputs = {part: [stream[:, keep]] if part == "resid" else [] for part in PARTS}
 
         def record(step: int, stream: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-            layer, part = step // len(PARTS), PARTS[step % len(PARTS)]
-            written, out = self._leaving(layer, part, out, nodes.stop)
-            outputs[part].append(written.index_select(1, keep))
+            outputs[PARTS[step % len(PARTS)]].append(out.index_select(1, keep))
             return stream, out
 
         network.run(stream, context, range(len(network.blocks)), record)
         return [torch.cat(outputs.pop(part)) for part in PARTS]
-
-    def _mask(self, mask: AttentionMask) -> AttentionMask:
-        """A subclass may hide some keys."""
-        return mask
-
-    def _leaving(self, layer: int, part: str, out: Tensor, stop: int) -> tuple[Tensor, Tensor]:
-        """A part's output at the nodes up to `stop`, as read and as passed on. For a subclass."""
-        return out, out

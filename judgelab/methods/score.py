@@ -66,7 +66,8 @@ def _asked(judge: BlackBox, pairs: list, progress: bool) -> pd.DataFrame:
         rows.append((*labels, a.expected, b.expected, mass, a.written, b.written, a.text, b.text))
         sources[b.source] += 1
     columns = [*LABELS, "clean", "corrupt", "rating_mass", *EMITTED, *REPLIES]
-    table = pd.DataFrame(rows, columns=columns).dropna(subset=EMITTED, ignore_index=True)
+    table = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns[4:9], float))
+    table = table.dropna(subset=EMITTED, ignore_index=True)
     lost = {"a reply has no score": len(pairs) - len(table)} if len(table) < len(pairs) else {}
     table.attrs = {"judge": judge.name, "pairs": len(pairs), "dropped": lost}
     unread = Counter(reply.text[:200] for reply in replies.values() if np.isnan(reply.written))

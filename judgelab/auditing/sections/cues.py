@@ -22,7 +22,7 @@ def cues(audit: Audit) -> Section | None:
     if (rows := audit.of(CUE, NOTE)).empty:
         return None
     rows = rows.assign(change=rows.corrupt - rows.clean)
-    rows["beyond"] = rows.change - rows.control.map(rows.change).fillna(0)
+    rows["beyond"] = rows.change - rows.change.reindex(rows.control).fillna(0).to_numpy()
     span, count = span_of(audit), rows.attack[rows.kind == CUE].nunique()
     what = "an answer's chance of being picked" if audit.pairwise else "the score"
     found, flags = [], []
