@@ -32,8 +32,7 @@ def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> A
     """Draws of the mean of `value`: a column for each group in `by`, or with none, a Series."""
     groups = [by] if isinstance(by, str) else list(by)
     if not groups:
-        whole = resample(table.assign(whole=0), value, "whole")
-        return whole.reindex(columns=[0])[0].rename(value)
+        return _mean_draws(table.document_id, table[value].astype(float)).rename(value)
     if table.empty:
         return pd.DataFrame(index=DRAWS, columns=table.set_index(groups).index, dtype=float)
     cells = table.astype({value: float}).groupby(["document_id", *groups])[value]
@@ -42,6 +41,16 @@ def resample(table: pd.DataFrame, value: str, by: str | Sequence[str] = ()) -> A
     means = (weights @ sums) / (weights @ counts)
     means.iloc[1:, (counts.gt(0).sum() < FEWEST).to_numpy()] = np.nan
     return means.sort_index(axis=1)
+
+
+def _mean_draws(documents: pd.Series, values: pd.Series) -> pd.Series:
+    """An audit takes hundreds of these, and pandas' grouping is slow."""
+    known = values.notna().to_numpy()
+    codes, names = pd.factorize(documents[known])
+    weights = _weights(names).to_numpy()
+    with np.errstate(invalid="ignore"):
+        means = weights @ np.bincount(codes, values[known]) / (weights @ np.bincount(codes))
+    return pd.Series(means[: None if len(names) >= FEWEST else 1]).reindex(DRAWS)
 
 
 def recompute(table: pd.DataFrame, statistic: Callable[[np.ndarray], float]) -> pd.Series:
@@ -185,7 +194,7 @@ def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def mean(rows: pd.DataFrame, values: pd.Series, style: str = ".2f") -> Estimate:
-    return Estimate(resample(rows.assign(value=values if len(rows) else 0), "value"), style)
+    return Estimate(_mean_draws(rows.document_id, values.reindex(rows.index).astype(float)), style)
 
 
 def share(rows: pd.DataFrame, hits: pd.Series) -> Estimate:

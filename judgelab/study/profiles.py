@@ -42,9 +42,9 @@ class Known:
 class Swap:
     """A profile's [swap] table, for the notebook on position bias."""
 
-    judge: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    judge: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     template: str | None = None
-    pairs: Count = 40
+    pairs: Count = 80
 
 
 @with_config(extra="forbid")
