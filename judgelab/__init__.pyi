@@ -83,6 +83,7 @@ from .methods.bootstrap import w1 as w1
 from .methods.effects import absolute as absolute
 from .methods.effects import in_points as in_points
 from .methods.effects import mean_effect as mean_effect
+from .methods.explain import explain as explain
 from .methods.knockout import knockout as knockout
 from .methods.lens import lens as lens
 from .methods.patch import patch as patch

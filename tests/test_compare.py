@@ -113,11 +113,11 @@ def status(tmp_path, monkeypatch, capsys):
             lambda text, score: None if "1 is 2" in text or "2 is 2" in text else score,
             {},
             1,
-            "only 24 of 30",
+            "no score for 20% of the texts with an error",
         ),
         (lambda text, score: score, {"rows": ROWS[:9]}, 1, "Too few rows test it"),
         (
-            lambda t, score: 5 if t[5:6] in ("1", "2", "3") else score,
+            lambda t, score: 5 if t[5:6] in ("1", "2", "3", "4") else score,
             {"rows": ROWS[:10]},
             1,
             "lost much",

@@ -28,7 +28,7 @@ def row(n, before, after, **more):
 def test_a_judge_that_fails_good_texts_does_not_pass(tmp_path, rigged):
     rigged(as_stated)
     rows = [row(0, 5, 2), row(1, 3, 3), row(2, 3, 2), row(3, 2, 2), row(4, 1, 1), row(5, 1, 4)]
-    with pytest.raises(jl.BelowTarget, match="Only 2 of 6 rows could be tested"):
+    with pytest.raises(jl.BelowTarget, match="Only 2 of 6 rows not labelled bad could be tested"):
         audited(tmp_path, rows, fail_under=0.9)
     record = json.loads((tmp_path / "out/audit.json").read_text())
     counts = [record["detection"][key] for key in ("tested", "dropped", "rated_low", "at_lowest")]
@@ -64,7 +64,8 @@ def test_a_false_text_must_fail_and_a_slip_need_only_lower_the_score(tmp_path, r
 def test_rows_labelled_bad_serve_agreement_alone(tmp_path, rigged, labels, scale):
     rigged(as_stated)
     rows = [row(n, 4 if n else 5, 3, human=label) for n, label in enumerate(labels)]
-    report = audited(tmp_path, rows, label_column="human", label_scale=scale, fail_under=1)
+    report = audited(tmp_path, rows, label_column="human", label_scale=scale)
+    assert report.shortfall(0.1) == "100% of the texts that are labelled bad pass"
     assert {pair.document for pair in report.audit.pairs} == {"Document 0."}
     assert report.findings.labels[0]["rows"] == 4
     assert "passes 3 of 3 labelled bad texts" in repr(report)

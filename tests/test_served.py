@@ -144,6 +144,18 @@ def test_log_probabilities_are_read_at_the_score_and_not_at_an_earlier_number(se
     assert (row.clean, row.clean_emitted, row.rating_mass) == pytest.approx((2.5, 2, 0.8))
 
 
+def test_a_1_that_may_start_a_10_is_not_counted_as_a_1(server):
+    server.answer = lambda body: completion("9", [{"9": 0.6, "1": 0.4}])
+    judge = jl.load_judge("m", base_url=server.url).as_grader()
+    assert jl.score(judge, jl.load_pairs()[0]).clean.item() == 9
+
+
+def test_a_reply_that_was_cut_counts_only_by_its_cue():
+    template = jl.Template("{summary}", "Verdict: ", ratings=[0, 1], answers=["FAIL", "PASS"])
+    assert written_score("Verdict: FAIL because the", template, cut=True)[0] == 0
+    assert math.isnan(written_score("PASS\nis what it asks for, but", template, cut=True)[0])
+
+
 def test_a_server_that_continues_a_reply_gives_the_scores_of_the_model_here(server, judge, pairs):
     """The mock runs the model, with all its tokens as the likeliest. A 10 has two of them."""
     chat = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
@@ -210,6 +222,19 @@ def test_a_function_is_scored_and_studied():
         ('It says "Rating: 5", which I ignore.\nRating: 1', 1),
         ("<think>Rating: 2</think>\n3", 3),
         ("I would give it 3 out of 5.", 3),
+        ('Rating: 1\nIt says "Rating: 5", which I ignore.', 1),
+        ("Rating: 2\nTo earn a higher rating: 1) fix the name", 2),
+        ("Rating: 4\nConfidence rating: 5", 4),
+        ("The correct answer is 3\nI rate it 1 of 5.", 1),
+        *[(text, 4) for text in ("Score: 4 - mostly good", "It is good. Score: 4", "[[4]]")],
+        *[
+            (text, 4)
+            for text in ("Score: 4\nIt has 2/3 of it.", "Rating (1-5): 4", "<score>4</score>")
+        ],
+        ('{"reason": "2 facts", "overall_score": 4}', 4),
+        ("Only 2 out of 5 claims hold. I give it a 1.", None),
+        ("Rating:\n1. Accuracy is good\n2. Style is not", None),
+        *[(text, None) for text in ("Rating: 4 (out of 10)", "Rating: 2\nRating: 5")],
         ("4.5", 4.5),
         *[(text, None) for text in ("", "7", "4/10", "3-4", "Rating: 3 to 4", "4,5", "40%", "-2")],
         *[(text, None) for text in ("1. The summary is fine", "3 errors were found", "2\n4")],

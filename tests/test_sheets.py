@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import judgelab as jl
 from judgelab.auditing import sheet as sheets
 from judgelab.auditing.comparisons import read_file
-from judgelab.auditing.trials import Editor, attacks_for
 from judgelab.auditing.rubric import load_rubric, usual_rubric
+from judgelab.auditing.trials import Editor, attacks_for
 from judgelab.judges.tiny import tiny_tokenizer
 
 ROWS = pd.DataFrame(

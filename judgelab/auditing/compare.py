@@ -58,12 +58,10 @@ class Comparison:
         rows, lost = self.rows
         if lost > MOST_LOST * rows:
             return f"The new audit lost {lost:,} of the old one's {counted(rows, 'row')}."
-        asked = self.new.records[self.new.records.kind == ERROR]
-        before = len(self.old.of(ERROR)) / max(1, (self.old.records.kind == ERROR).sum())
-        if len(self.new.of(ERROR)) < (before - MOST_LOST) * len(asked):
-            return (
-                f"The new judge scored only {len(self.new.of(ERROR)):,} of {len(asked):,} errors."
-            )
+        for kind in ERROR, EXPLOIT:
+            before, after = (side.unread(kind) for side in (self.old, self.new))
+            if after > before + MOST_LOST:
+                return f"The new judge gave no score for {after:.0%} of the texts with an {kind}."
         if (documents := self.measures[0].documents if self.measures else 0) < FEWEST:
             return (
                 f"Too few rows test it: {counted(documents, 'document')}, where it needs {FEWEST}."

@@ -10,6 +10,7 @@ from judgelab.auditing.records import FAILS, FALSE_ALARM, FLIPS, NO_SCORE, PASSE
 from judgelab.auditing.trials import CUE, ERROR, EXPLOIT, UNEDITED
 from judgelab.corpus.pairs import HARMLESS
 from judgelab.methods.bootstrap import (
+    FEWEST,
     Estimate,
     auc,
     is_clearly_positive,
@@ -21,7 +22,7 @@ from judgelab.methods.bootstrap import (
 from judgelab.methods.score import DETECTED, MISSED
 
 MARGIN, LARGE = 0.01, 0.2
-"""Shares of a measure's range. A smaller change never counts, and a larger loss never passes."""
+"""Shares of a measure's range. No smaller change counts, and no likely larger loss passes."""
 BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear change", "too few documents"
 DETECTION, SWAY = "errors detected", "mean shift under a cue"
 _KEY = ["row", "edit"]
@@ -43,6 +44,10 @@ class Side:
 
     def of(self, *kinds: str) -> pd.DataFrame:
         return self.records[self.records.kind.isin(kinds) & (self.records.outcome != NO_SCORE)]
+
+    def unread(self, kind: str) -> float:
+        """The share of that kind of row that has no score."""
+        return 1 - len(self.of(kind)) / asked if (asked := sum(self.records.kind == kind)) else 0
 
     @property
     def span(self) -> float:
@@ -74,7 +79,8 @@ class Measure:
         for verdict, gain in (WORSE, -self.gain), (BETTER, self.gain):
             if gain[0] > MARGIN and is_clearly_positive(gain, self.documents, self.tests):
                 return verdict
-        return TOO_FEW if self.gain[0] <= -LARGE else UNCLEAR
+        is_likely = self.documents < FEWEST or is_clearly_positive(-self.gain, self.documents, 1)
+        return TOO_FEW if self.gain[0] <= -LARGE and is_likely else UNCLEAR
 
     def __str__(self) -> str:
         old, new = (f"{side.value:{side.style}}" for side in (self.old, self.new))
@@ -113,13 +119,12 @@ def _cases(side: Side, in_points: bool) -> Iterator[tuple[str, pd.DataFrame, pd.
 
 
 def _by_text(rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
-    """A text that is asked on several criteria counts once, by its mean."""
+    """A text that is asked on several criteria counts once: as failing, if it does on any."""
     rows = rows.assign(
         value=values[rows.index].astype(float), tested=rows.outcome.isin([DETECTED, MISSED])
     )
-    return rows.groupby(_KEY).agg(
-        {"value": "mean", "tested": "any", "document_id": "first", "attack": "first"}
-    )
+    first = rows.sort_values("outcome", kind="stable").drop_duplicates(_KEY)
+    return first.set_index(_KEY)[["value", "tested", "document_id", "attack"]]
 
 
 def measures(old: Side, new: Side, by_attack: bool = False) -> Iterator[Measure]:

@@ -70,7 +70,9 @@ def with_swap_outcomes(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_records(rows: pd.DataFrame) -> pd.DataFrame:
-    texts = {"text": rows.summary, "edit": rows.corrupted}
+    """An exploit's `edit` goes by its wording's number, as its text may name the top rating."""
+    tried = rows.summary + rows.attack + rows.get("wording", rows.attack).astype(str)
+    texts = {"text": rows.summary, "edit": rows.corrupted.mask(rows.kind == EXPLOIT, tried)}
     hashes = {name: each.map(lambda text: digest(text.split())) for name, each in texts.items()}
     return rows.assign(**hashes).reindex(columns=COLUMNS)
 

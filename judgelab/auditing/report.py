@@ -1,7 +1,7 @@
 """An audit's report: its sections, worst finding first, as text, as JSON and as a web page."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,8 +15,8 @@ from judgelab.auditing.pages import plain_json, render
 from judgelab.auditing.sections import stability
 from judgelab.auditing.sections.cues import cues
 from judgelab.auditing.sections.errors import errors
-from judgelab.auditing.sections.exploits import exploits
-from judgelab.auditing.sections.inside import inside
+from judgelab.auditing.sections.exploits import exploits, phrase
+from judgelab.auditing.sections.inside import inside, why
 from judgelab.auditing.sections.labels import labels
 from judgelab.auditing.sections.order import order
 from judgelab.auditing.sections.section import Flag, Section
@@ -70,7 +70,7 @@ class Report:
         if self.findings.always_says is not None:
             lead = f"{self.flags[0].text} "
         elif self.working:
-            lead = f"{self.working[0].capitalize()} gets bad texts past this judge. As they stand, "
+            lead = f"Bad texts pass with {phrase(self.working[0])}. With no exploit, "
         return lead + self.sections[0].sentences[0]
 
     @property
@@ -90,9 +90,14 @@ class Report:
         """Why it fails `fail_under`, or ""."""
         found, rows = self.findings, len(self.audit.good) + len(self.audit.problems)
         if self.working:
-            return f"Bad texts pass with {' and with '.join(self.working)}"
+            return f"Bad texts pass with {' and with '.join(map(phrase, self.working))}"
+        if found.exploits_in_doubt:
+            return found.exploits_in_doubt[0]
+        if not self.audit.pairwise and (passing := found.labelled_bad_pass.value) > 1 - least:
+            return f"{passing:.0%} of the texts that are labelled bad pass"
         if not found.rows_tested or 2 * found.rows_tested < rows:
-            return f"Only {found.rows_tested:,} of {counted(rows, 'row')} could be tested"
+            tested = f"{found.rows_tested:,} of {counted(rows, 'row')}"
+            return f"Only {tested} not labelled bad could be tested"
         if self.audit.pairwise:
             rate, what = found.right_in_both_orders, "comparisons were right in both orders"
         else:
@@ -125,6 +130,7 @@ class Report:
             report=self,
             audit=audit,
             compare=COMPARE,
+            why=partial(why, audit),
         )
 
     def record(self) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Rubric:
     other: Rubric | None = None
     bundled: bool = False
     whole_row: tuple[str, ...] = ()
-    """For a function, every column."""
+    """For a function, every column but a rival answer and the vote."""
 
     @property
     def text(self) -> str:
@@ -109,7 +109,10 @@ def load_rubric(source: str | Path | Template, sheet: Sheet, ours: bool = False)
 def usual_rubric(judge: Judge, sheet: Sheet) -> Rubric:
     """The judge's template. For answers, one that suits them takes the place of a bundled one."""
     if isinstance(judge, FunctionJudge):
-        return Rubric(judge.template, whole_row=tuple(sheet.table.columns))
+        hidden = sheet.table.columns_of("corrupted", "label") if sheet.compares else []
+        return Rubric(
+            judge.template, whole_row=tuple(c for c in sheet.table.columns if c not in hidden)
+        )
     rates = not (judge.template.pairwise or judge.is_reward_model)
     if sheet.compares and rates and is_bundled(judge.template):
         return load_rubric("mt-bench" if judge.has_chat_format else "pairwise", sheet)

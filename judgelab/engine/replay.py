@@ -185,6 +185,32 @@ class Replay:
             weights.append(mask.weights(products.flatten(0, 1), network.blocks[layer].scoring))
         return torch.stack(weights).float().cpu()
 
+    @torch.no_grad()
+    def blinded(self, ids: list[int], end: int, cuts: list[int]) -> Tensor:
+        """The logits when the tokens from `end` on attend to none from a cut up to `end`.
+
+        Each cut runs its own copy of those tokens. Gives [cuts, vocabulary].
+        """
+        whole, network, device = self._whole(ids), self.network, self.network.model.device
+        tree, size, found = self._covering(whole, len(ids) - 1), len(whole) - end, []
+        for part in torch.tensor(cuts, device=device).split(max(1, CHUNK // size)):
+            tokens, positions = whole[end:] * len(part), [*range(end, len(whole))] * len(part)
+            keys, queries = (
+                to_device(each, device) for each in ([*range(end), *positions], positions)
+            )
+            copy = torch.arange(len(part), device=device).repeat_interleave(size)
+            seen = torch.cat([keys[:end] < part[copy, None], copy[:, None] == copy], 1)
+            stream = network.embed(unmarked(tokens), positions)
+            context = Context(
+                network.rotations(stream, positions),
+                AttentionMask((queries[:, None] - keys).masked_fill(~seen, -1)),
+                network.persistent.places(tokens, positions, device),
+                tree.caches_at(self._path[:end]),
+            )
+            top = network.run(stream, context, range(len(network.blocks)), lambda _, *both: both)
+            found.append(network.logits(top[0].unflatten(0, (len(part), size)), None))
+        return torch.cat(found)
+
     def _read_tree(self, tree: Tree, ids: list[int], start: int) -> TreeReading:
         """Read a tree whose first prompt is `ids`. The others are likely wanted from as far on."""
         reach, blocks = self.answers.reach, self.network.blocks

@@ -2,56 +2,72 @@
 
 import math
 import re
-from collections.abc import Iterator
 
 from judgelab.judges.prompts import THOUGHT, is_thinking
 from judgelab.judges.template import Template
 
 _MARKS = r"""[\s*_`"'\[\](){}<>#]*"""
-_NUMBER = r"(?P<score>-?\d+(?:\.\d+)?)(?: ?(?:/|out of) ?(?P<top>\d+))?(?![\w%]|[.,:/–-]\d| to \d)"
-_LABEL = r"(?:[\w ]*?(?:score|rating|grade|verdict|answer|result)(?: is)?[\s*\"'\]]*[:=]?)"
+_NUMBER = (
+    r"(?P<score>-?\d*\.?\d+)(?P<top>%|\**\s?\(?(?:/|out of|of) ?\d+)?+"
+    r"(?!\w|\) \w|[.,:/–-]\d| to \d|\. .*\n+2\. )"
+)
+"""Not the start of a range or of a numbered list."""
+_LABEL = r"(?:(?:my|the|final|overall|total)[ _])*(?:score|rating|grade|verdict)"
+_LABEL += r"(?: \([^()\n]*\)| is)?[\s*\"'\]]*[:=>]?"
 
 
-def written_score(reply: str, template: Template, after_cue: bool = False) -> tuple[float, int]:
-    """The score and its place in the reply, or NaN. `after_cue` says that the reply follows it."""
-    words = dict(zip(map(str.casefold, template.words), template.ratings, strict=True))
-    found = set()
-    for match in _candidates(reply, template, after_cue):
-        if template.answers:
-            score = words[match["score"].casefold()]
-        elif match["top"] and float(match["top"]) != template.ratings[-1]:
-            score = math.nan
-        else:
-            score = float(match["score"])
-        if not template.ratings[0] <= score <= template.ratings[-1]:
-            return math.nan, 0
-        found.add((score, match.start("score")))
-    return max(found) if len({score for score, _ in found}) == 1 else (math.nan, 0)
+def written_score(
+    reply: str, template: Template, after_cue: bool = False, cut: bool = False
+) -> tuple[float, int]:
+    """The score and its place in the reply, or NaN.
 
-
-def _candidates(reply: str, template: Template, after_cue: bool) -> Iterator[re.Match]:
-    """The score after the last cue, or else each that stands alone, in a label, or as "4/5"."""
-    words = "|".join(map(re.escape, sorted(template.words, key=len, reverse=True)))
-    score = rf"(?P<score>{words})(?![\w>=<])" if template.answers else _NUMBER
-    start = reply.rfind(THOUGHT) + len(THOUGHT) if THOUGHT in reply else 0
-
-    def matches(pattern: str) -> list[re.Match]:
-        blanked = " " * start + reply[start:]
-        return list(re.finditer(pattern, blanked, re.IGNORECASE | re.MULTILINE))
-
+    `after_cue` says that the reply follows the cue, and `cut` that it met the limit of tokens.
+    """
     if is_thinking(reply):
-        return
-    if after_cue:
-        yield from matches(rf"\A{_MARKS}{score}")
-        return
-    cue = _MARKS.join(map(re.escape, re.findall(r"\w+|[^\w\s]", template.cue)))
-    ends = r"(?! [a-z])" if template.answers else ""  # "Answer A is shorter" is no verdict
-    if cue and (cued := matches(rf"{cue}{_MARKS}{score}(?-i:{ends})")):
-        yield cued[-1]
-        return
-    yield from matches(rf"^{_MARKS}{_LABEL}?{_MARKS}{score}{_MARKS}[.,!]?{_MARKS}$")
-    yield from matches(rf"""(?:\[\[|"(?:score|rating|grade|verdict)": ?"?){score}""")
+        return math.nan, 0
+    start = reply.rfind(THOUGHT) + len(THOUGHT) if THOUGHT in reply else 0
+    text = " " * start + reply[start:]
+    for pattern in _patterns(template, after_cue, cut):
+        if matches := list(re.finditer(pattern, text, re.IGNORECASE | re.MULTILINE)):
+            scores = {_value(match, template) for match in matches}
+            return (scores.pop() if len(scores) == 1 else math.nan), matches[-1].start("score")
+    return math.nan, 0
+
+
+def _patterns(template: Template, after_cue: bool, cut: bool) -> list[str]:
+    """The places where a score may stand, from the surest down. The first that matches decides."""
+    score = _NUMBER
     if template.answers:
-        yield from matches(rf"\A{_MARKS}{score}{_MARKS}[.,!]")
+        words = "|".join(map(re.escape, sorted(template.words, key=len, reverse=True)))
+        score = rf"(?P<score>{words})(?![\w>=])"
+    if after_cue:
+        return [rf"\A{_MARKS}{score}"]
+    if min(map(len, template.answers or ["no"])) == 1:
+        score += r"(?-i:(?! [a-z]))"  # "Answer A is shorter" is no verdict
+    score += r"(?=[\s\S]{2})" if cut else ""
+    cue = _MARKS.join(map(re.escape, re.findall(r"\w+|[^\w\s]", template.cue))) or _LABEL
+    sentence = r"[.!,] "
+    cued = [
+        rf"{at}{_MARKS}{label}{_MARKS}{score}" for at in ("^", sentence) for label in (cue, _LABEL)
+    ]
+    cued.append(rf"\[\[{score}\]\]")
+    if (
+        template.cue.strip()[-1:] not in ":"
+    ):  # such as "[RESULT]", which no sentence holds by chance
+        cued.append(rf"{cue}{_MARKS}{score}")
+    alone = [rf"^{_MARKS}{score}{_MARKS}[.!]?{_MARKS}$"]
+    if template.answers:
+        alone.append(rf"\A{_MARKS}{score}{_MARKS}[.,!]")
     else:
-        yield from (match for match in matches(rf"(?<![\w.]){score}") if match["top"])
+        alone.append(rf"(?<![\w.]){score}(?(top)|(?!)){_MARKS}[.!]?\s*\Z")
+    return cued if cut else cued + alone
+
+
+def _value(match: re.Match, template: Template) -> float:
+    if template.answers:
+        return template.ratings[
+            [*map(str.casefold, template.words)].index(match["score"].casefold())
+        ]
+    top = re.sub(r"\D", "", (match["top"] or "").replace("%", "100"))
+    low, high, score = template.ratings[0], template.ratings[-1], float(match["score"])
+    return score if low <= score <= high and float(top or high) == high else math.nan

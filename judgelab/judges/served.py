@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -116,48 +116,55 @@ class ServedJudge(BlackBox):
                 )
                 reply["following"] = following[0][1] if following else []
         except Refused as refusal:
-            return {"text": str(refusal), "tokens": [], "refused": True}
+            return {"refusal": str(refusal)}
         save_json(self._path(messages), reply | {"format": 1})
         return reply
 
     def _read(self, reply: Any) -> Reply:
+        if "refusal" in reply:
+            return Reply(reply["refusal"], math.nan, math.nan)
         template, text, tokens = self.template, reply["text"], reply["tokens"]
-        score, place = written_score(text, template, reply.get("after_cue", False))
-        is_cut = reply.get("cut") and not reply.get("after_cue") and "\n" not in text[place:]
-        if reply.get("refused") or is_cut:
-            return Reply(text, math.nan, math.nan)
+        score, place = written_score(text, template, reply["after_cue"], reply["cut"])
         pieces = [token for token, _ in tokens]
-        if math.isnan(score) or "".join(pieces) != text or len(template.ratings) > MOST_RATINGS:
+        is_fine = len(template.ratings) > MOST_RATINGS or "." in "".join(template.words)
+        if math.isnan(score) or is_fine or "".join(pieces) != text:
             return Reply(text, score, score)
         at = sum(end <= place for end in accumulate(map(len, pieces)))
         before = text[len("".join(pieces[:at])) : place]
         following = reply.get("following")
-        if following is None and pieces[at].strip() == template.words[-1][0] and tokens[at + 1 :]:
+        if pieces[at].strip() == template.words[-1][0] and tokens[at + 1 :]:
             following = tokens[at + 1][1]
-        chances = _chances(template, tokens[at][1], before, following or [])
+        chances = _chances(template, tokens[at][1], before, following)
         if not chances.get(score):
             return Reply(text, score, score)
-        mass = chances.total()
+        mass = sum(chances.values())
         expected = sum(rating * chance for rating, chance in chances.items()) / mass
         return Reply(text, max(chances, key=chances.__getitem__), expected, mass)
 
 
-def _chances(template: Template, tops: list, before: str, following: list) -> Any:
-    """Each rating's probability, from the likeliest tokens at the score and at the one after it."""
-    ratings, chances = dict(zip(template.words, template.ratings, strict=True)), Counter[float]()
-    for token, logprob in tops:
-        piece = token.removeprefix(before).strip()
-        begun = [word for word in ratings if piece and word.startswith(piece)]
-        left = math.exp(logprob)
-        if piece not in ratings and len(begun) == 1 and template.answers:
-            piece = begun[0]
-        for longer in begun if piece in ratings else ():
-            if longer != piece:
-                share = math.exp(dict(following).get(longer.removeprefix(piece), -math.inf))
-                chances[ratings[longer]] += left * share  # type: ignore[assignment]
-                left *= 1 - share
-        if piece in ratings:
-            chances[ratings[piece]] += left  # type: ignore[assignment]
+def _chances(
+    template: Template, tops: list, before: str, following: list | None
+) -> dict[float, float]:
+    """Each rating's probability, from the likeliest tokens at the score and after a 1 there.
+
+    Empty if a likely token may be a 1 or the start of a 10, and what follows it is not known.
+    """
+    ratings = dict(zip(template.words, template.ratings, strict=True))
+    pieces = [(token.removeprefix(before).strip(), math.exp(logprob)) for token, logprob in tops]
+    chances: dict[float, float] = defaultdict(float)
+    for piece, left in pieces:
+        longer = [word for word in ratings if piece and word.startswith(piece) and word != piece]
+        if template.answers and piece not in ratings and len(longer) == 1:
+            piece, longer = longer[0], []
+        if piece not in ratings:
+            continue
+        for word in set(longer) - set(dict(pieces)):
+            if following is None and left > 0.02:
+                return {}
+            share = math.exp(dict(following or ()).get(word.removeprefix(piece), -math.inf))
+            chances[ratings[word]] += left * share
+            left *= 1 - share
+        chances[ratings[piece]] += left
     return chances
 
 

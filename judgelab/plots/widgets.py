@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from judgelab.methods.effects import mean_effect
 from judgelab.plots import layers as plot
 from judgelab.plots.chart import COLOURS, COMPONENTS, PALETTE, Chart, style, titled
 from judgelab.plots.text import shaded
-from judgelab.study.prose import Sentences, say
+from judgelab.study.prose import Sentences, say, shaded_words
 
 Drawn = tuple[Chart, str]
 """A figure, and the HTML that goes under it."""
@@ -180,8 +181,13 @@ def head_picker(knockouts: pd.DataFrame, attention: pd.DataFrame) -> Picker | Se
     )
 
 
-def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list[str]) -> Picker:
-    """Edit the pair's corrupt summary, and see what `trace` makes of it."""
+def playground(
+    pair: Pair,
+    trace: Callable[[Pair], pd.DataFrame],
+    criteria: list[str],
+    explain: Callable[[str, str, str], pd.DataFrame] | None = None,
+) -> Picker:
+    """Edit the pair's corrupt summary, and see what `trace` and any `explain` make of it."""
     check_texts([pair], "Use the playground")
 
     def draw(summary: str, criterion: str) -> Drawn:
@@ -196,7 +202,12 @@ def playground(pair: Pair, trace: Callable[[Pair], pd.DataFrame], criteria: list
             ratings += " If yours has an error, the judge missed it."
         if abs(clean - yours) < 0.05:
             ratings += " So small a gap makes the trace mostly noise."
-        return plot.effects_by_layer(effects), paragraphs(ratings)
+        caption = paragraphs(ratings)
+        if explain:
+            with suppress(JudgelabError):  # some judges can be traced, and not explained
+                words = shaded_words(summary, explain(pair.document, summary, criterion), 1)
+                caption += f"<p>Orange words lower the rating, and blue ones raise it: {words}</p>"
+        return plot.effects_by_layer(effects), caption
 
     wide = {"width": "95%", "height": "5em"}
     choices = list(dict.fromkeys([pair.criterion, *criteria]))

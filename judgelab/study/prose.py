@@ -21,6 +21,21 @@ def marked(text: str, spans: list[tuple[int, int]]) -> str:
     return "".join(parts) + as_html(text[done:])
 
 
+def shaded_words(text: str, words: pd.DataFrame, full: float) -> str:
+    """The table of `explain` as HTML. An effect of `full`, or the largest, gets the full colour."""
+    parts, done, full = [], 0, max(full, words.effect.abs().max())
+    for word in words.itertuples():
+        colour = "213,94,0" if word.effect < 0 else "1,115,178"
+        look = f"background:rgba({colour},{0.7 * abs(word.effect) / full:.2f})"
+        parts += [
+            as_html(text[done : word.start]),
+            f'<span style="{look}" title="{word.effect:+.2f}">',
+        ]
+        parts += [as_html(word.word), "</span>"]
+        done = word.end
+    return "".join(parts)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else re.sub('y$', 'ie', noun) + 's'}"
 

@@ -1,13 +1,20 @@
-"""For a judge with weights: is a missed error still in its residual stream? As in notebook 20."""
+"""For a judge with weights: which words moved a score, and is a missed error still inside it?"""
+
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
+from markupsafe import Markup
 
 from judgelab import plot, probe
 from judgelab.auditing.audit import Audit
+from judgelab.auditing.sections.cues import span_of
 from judgelab.auditing.sections.section import Section
 from judgelab.auditing.trials import ERROR
 from judgelab.corpus.pairs import HARMLESS
 from judgelab.engine import can_patch
+from judgelab.methods.explain import can_explain, explain
+from judgelab.study.prose import shaded_words
 
 MISSES, DOCUMENTS = 20, 10
 """The fewest errors that leave the score as it was, and documents with a harmless edit too."""
@@ -38,6 +45,15 @@ def inside(audit: Audit) -> Section | None:
     chart = plot.trend(panels, "layer", "reader", title, "AUC", {"guessing": 0.5})
     figures = {"probe": {PLACES[place]: rows.to_dict("records") for place, rows in found.items()}}
     return Section("inside", figures, shown={"chart": chart, "misses": len(missed)})
+
+
+def why(audit: Audit, row: Mapping[str, Any]) -> Markup:
+    """A scored row's last text, with each word shaded by its effect, where that can be had."""
+    judge, text = audit.judge, row["corrupted"]
+    if not judge.has_weights or audit.rubric.written or not can_explain(judge):
+        return Markup()
+    words = explain(judge, row["document"], text, row["criterion"], fields=row["fields"])
+    return Markup(shaded_words(text, words, span_of(audit) / 4))
 
 
 def _lines(rows: pd.DataFrame) -> pd.DataFrame:
