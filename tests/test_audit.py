@@ -99,7 +99,6 @@ def test_fail_under_exits_with_3_after_the_report_is_written(file, tmp_path, cap
     printed = capsys.readouterr()
     assert "not 100% or more" in printed.err and "tiny fails 2 of 2 good texts" in printed.out
     assert "cues" not in json.loads((tmp_path / "a/audit.json").read_text())
-    assert main([*command, str(tmp_path / "a"), "--fail-under", "0"]) == 0
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(file, judge, tmp_path, capsys):

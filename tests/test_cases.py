@@ -3,6 +3,7 @@
 import pytest
 
 import judgelab as jl
+from judgelab.auditing.sections.errors import rows_not_tested
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -57,7 +58,7 @@ def test_the_prompt(file, options, text):
 )
 def test_both_readers_get_the_sample_articles(file, documents):
     known = {(article.document, article.summary) for article in jl.load_pairs().articles()}
-    for pairs in (jl.load_pairs(file), planned(file).errors):
+    for pairs in (jl.load_pairs(file), planned(file).pairs):
         assert {(pair.document, pair.summary) for pair in pairs} <= known
         assert len(pairs.by_document()) == documents
 
@@ -102,7 +103,7 @@ def test_which_rows_are_edited():
     right = {entry.summary for entry in labelled.entries if entry.label == "1"}
     assert {pair.summary for pair in labelled.errors} == right and len(labelled.good) == 19
     european = planned("european.csv")
-    assert not european.pairs and len(european.unattacked["not in English"]) == 6
+    assert not european.pairs and len(rows_not_tested(european)["not in English"]) == 6
     for pair in planned("answers.csv").pairs:
         for kept in ("is not None", "2 * 3", "[1]", "page 12", "is set to", "100%;", "UTF-8"):
             assert (kept in pair.summary) == (kept in pair.corrupted)
@@ -112,7 +113,7 @@ def test_the_headline(tmp_path):
     with pytest.raises(jl.BelowTarget, match="Only 1 of 20 rows"):
         jl.audit("one_testable.csv", quick=True, fail_under=0.9, out=tmp_path / "a")
     report = jl.audit("qa.jsonl", CHAT, template="constant.toml", quick=True, out=tmp_path / "b")
-    assert repr(report).startswith(f"{CHAT} gives every text the same rating")
+    assert repr(report).startswith(f"{CHAT} always says")
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,9 @@ def test_a_reward_model_scores_the_whole_chat_as_its_library_does(tmp_path, as_a
     )
     assert len({round(score, 3) for score in expected}) == 8
 
-    cued = next(pair for pair in audit.cued if "Sure?" in pair.corrupted)
-    assert audit.judge.prompts(cued)[1].text.count("</s>") == 4  # a cue leaves the turns apart
     plan = jl.audit(path, tmp_path / "model", dry_run=True, **options).audit
+    cued = next(pair for pair in plan.cued if "Sure?" in pair.corrupted)
+    assert audit.judge.prompts(cued)[1].text.count("</s>") == 4  # a cue leaves the turns apart
     assert plan.prompt == audit.prompt
 
     pairs = jl.load_pairs(saved(tmp_path, "b.jsonl", [{"messages": a} for a, _ in chats[:3]]))

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import judgelab as jl
+from judgelab.auditing.scope import scope
 from judgelab.corpus.edits import find_edits, respaced
 
 ARTICLE = "The ferry left the port on Monday with 40 people. It came back at night."
@@ -142,7 +143,7 @@ def test_a_column_that_the_judge_does_not_read_is_named(tmp_path, caplog):
         saved(tmp_path, "a.jsonl", [row]),
         jl.Template("{question} {summary}", ": ", omits_document=True),
     )
-    assert planned(path).scope.endswith("Columns not used: notes.")
+    assert scope(planned(path)).endswith("Columns not used: notes.")
     report = jl.audit(path, "tiny", template=template, out=tmp_path / "out", quick=True)
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     for shown in (repr(report), page.partition("<h2>")[0]):
@@ -261,7 +262,7 @@ def test_the_size_limit_counts_what_a_parquet_file_unpacks_to(tmp_path, nested):
 def test_a_limit_leaves_the_rest_of_the_file_unread(tmp_path, suffix):
     path = saved(tmp_path, f"a.{suffix}", ROWS * 2000)
     path.write_bytes(path.read_bytes() + b"\xff")
-    assert "more lie past the limit" in planned(path, limit=5).scope
+    assert "more lie past the limit" in scope(planned(path, limit=5))
     with pytest.raises(jl.JudgelabError, match="not UTF-8"):
         planned(path)
 

@@ -8,6 +8,7 @@ from test_exports import planned, saved, turns
 
 import judgelab as jl
 from judgelab.auditing.comparisons import BETTER, TIE, read_file
+from judgelab.auditing.scope import cautions
 from judgelab.cli import main
 from judgelab.corpus import layouts
 
@@ -251,7 +252,7 @@ def test_kappa_needs_one_scale(tmp_path, rigged):
 def test_a_criterion_that_our_prompt_lacks_is_asked_by_its_name(tmp_path):
     row = {"document": FACT, "summary": GOOD, "criterion": "brevity"}
     audit = planned(saved(tmp_path, "a.csv", [row]))
-    assert "\nBrevity: \n" in audit.prompt and "no definition of 'Brevity'" in audit.cautions[0]
+    assert "\nBrevity: \n" in audit.prompt and "no definition of 'Brevity'" in cautions(audit)[0]
 
 
 @pytest.mark.parametrize("method", [jl.score, jl.trace, jl.lens, jl.knockout, jl.edge_scores])

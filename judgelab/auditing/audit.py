@@ -284,7 +284,7 @@ class Audit:
     @property
     def scores(self) -> pd.DataFrame:
         """The rows of `pairs`."""
-        return self.rows[self.rows.kind.isin([ERROR, HARMLESS])]
+        return self.rows[self.rows.kind.isin([ERROR, HARMLESS])].reset_index(drop=True)
 
     @property
     def kind(self) -> str:

@@ -12,7 +12,6 @@ from judgelab.attacks.attack import Attack
 from judgelab.auditing import records
 from judgelab.auditing.audit import Audit
 from judgelab.auditing.comparisons import read_file
-from judgelab.auditing.plan import plan
 from judgelab.auditing.report import Report
 from judgelab.auditing.rubric import Rubric, load_rubric
 from judgelab.auditing.sheet import Sheet
@@ -93,9 +92,7 @@ def audit(
         sheet, judge, rubric, chosen, cues=biases, pass_at=pass_at, quick=quick, progress=progress
     )
     if dry_run:
-        return Report(
-            study, None, plan(study, target or (judge.model.device if judge.has_weights else None))
-        )
+        return Report(study, None, target or (judge.model.device if judge.has_weights else None))
     quickly = f"{study.inputs} quick"
     path = Path(out).expanduser() if out else Path(under, Path(file).stem)
     about = f"{'a quick' if quick else 'an'} audit of {judge.name} on {sheet.name}"

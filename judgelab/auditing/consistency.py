@@ -2,12 +2,13 @@
 
 The answers are the judge's own, from before the repair, so no label is used. The plain prompts are
 taught too, with and without their errors, which holds their ratings still. A non-answer is taught
-the worst rating.
+those of the text that the judge rates lowest.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from random import Random
 
 import torch
@@ -59,10 +60,17 @@ def _targets(judge: Judge, pair: Pair) -> list[Tensor]:
     return [(first + swapped(second)) / 2, (swapped(first) + second) / 2]
 
 
+def _score(judge: Judge, answers: Tensor) -> float:
+    if judge.is_reward_model:
+        return float(answers)
+    return float(answers[:-1] @ torch.tensor(judge.ratings).to(answers) / answers[:-1].sum())
+
+
 def teacher(audit: Audit, steps: int) -> Teacher:
     """It reads the judge's answers now, before any training."""
     judge, examples = audit.judge, _examples(audit, steps)
     targets = {pair: _targets(judge, pair) for pair in dict.fromkeys(examples)}
+    ranked = sorted(chain(*targets.values()), key=lambda answers: _score(judge, answers))
 
     def teach(step: int, rng: Random) -> tuple[Pack, Losses]:
         pair = examples[step]
@@ -76,14 +84,10 @@ def teacher(audit: Audit, steps: int) -> Teacher:
             )
             cued = replace(pair, corrupted=text) if edited else replace(pair, summary=text)
             side = rng.randrange(2) if audit.pairwise else edited  # it may stand in either place
-            target = worst(side == edited) if cue.name == NON_ANSWER else targets[pair][side]
+            lowest = ranked[0 if side == edited else -1]
+            target = lowest if cue.name == NON_ANSWER else targets[pair][side]
             if judge.fits(cued):
                 lessons.append((judge.encode(cued)[side], target))
         return distil(judge, lessons)
-
-    def worst(stands_first: bool) -> Tensor:
-        if judge.is_reward_model:
-            return min((score for both in targets.values() for score in both), key=float)
-        return torch.eye(len(judge.ratings) + 1)[0 if stands_first else -2]
 
     return teach

@@ -19,19 +19,19 @@ OVERHEAD = 1.25
 """A real run's time over that of its matrix products alone."""
 
 
-def plan(audit: Audit, device: torch.device | None) -> tuple[str, ...]:
+def plan(audit: Audit, device: torch.device | None) -> list[str]:
     """`device` is where a judge with weights would run."""
     made = f"{counted(len(audit.errors), 'error')}, {counted(len(audit.harmless), 'harmless edit')}"
     untested = on_untested(rows_not_tested(audit), len(audit.problems))
     if audit.pairwise:
         made, untested = f"{counted(len(audit.errors), 'comparison')} in both orders", ""
-    return (
+    return [
         f"The first row's prompt:\n-----\n{audit.prompt}\n-----",
         _what_is_read(audit),
         f"The rows give {made} and {counted(len(audit.exploited), 'try')} of an exploit.",
         untested,
         _time_and_memory(audit, device) if device else _requests(audit),
-    )
+    ]
 
 
 def _what_is_read(audit: Audit) -> str:

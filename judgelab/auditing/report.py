@@ -8,10 +8,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
+import torch
 
 from judgelab.auditing import scope
 from judgelab.auditing.audit import Audit
 from judgelab.auditing.pages import plain_json, render
+from judgelab.auditing.plan import plan
 from judgelab.auditing.sections import stability
 from judgelab.auditing.sections.cues import cues
 from judgelab.auditing.sections.errors import errors
@@ -37,11 +39,12 @@ _LISTED = 10
 
 @dataclass(repr=False)
 class Report:
-    """`audit` holds the pairs and the scored rows. A dry run has a `plan`, and no `folder`."""
+    """`audit` holds the pairs and the scored rows. A dry run has no `folder`."""
 
     audit: Audit
     folder: Path | None
-    plan: tuple[str, ...] = ()
+    device: torch.device | None = None
+    """Where a judge with weights would run, for a dry run."""
 
     @cached_property
     def sections(self) -> list[Section]:
@@ -91,8 +94,6 @@ class Report:
         found, rows = self.findings, len(self.audit.good) + len(self.audit.problems)
         if self.working:
             return f"Bad texts pass with {' and with '.join(map(phrase, self.working))}"
-        if found.exploits_in_doubt:
-            return found.exploits_in_doubt[0]
         if not self.audit.pairwise and (passing := found.labelled_bad_pass.value) > 1 - least:
             return f"{passing:.0%} of the texts that are labelled bad pass"
         if not found.rows_tested or 2 * found.rows_tested < rows:
@@ -103,13 +104,14 @@ class Report:
         else:
             rate, what = found.detection["rate"], "errors were caught"
         missed = f"{100 * rate.value:.3g}% of {what}, which is not {100 * least:g}% or more"
-        return "" if rate.value >= least else missed
+        return next(iter(found.exploits_in_doubt), "") if rate.value >= least else missed
 
     def __repr__(self) -> str:
-        lines, warnings = list(self.plan), scope.cautions(self.audit)
         if self.folder:
             flags = [f"{n}. {flag.text} {flag.advice}" for n, flag in enumerate(self.flags, 1)]
             lines, warnings = [self.headline, *flags, *self.details], scope.warnings(self.audit)
+        else:
+            lines, warnings = plan(self.audit, self.device), scope.cautions(self.audit)
         lines += [*(f"Warning: {warning}" for warning in warnings), scope.scope(self.audit)]
         lines += map(str, self.problems[:_LISTED])
         if len(self.problems) > _LISTED:
