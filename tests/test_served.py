@@ -119,10 +119,11 @@ def test_rate_limits_a_stall_and_a_stop_lose_nothing(server):
     pairs = [jl.Pair(str(n), "d", f"Reference: {n}\n", f"It holds {n}.", "No.") for n in range(30)]
     with pytest.raises(jl.JudgelabError, match=r"Out of credit.*resumes"):
         jl.score(judge, pairs)
-    stops = False
+    stops, paid = False, set(answered)
+    answered.clear()
     scores = jl.score(judge, pairs)
     assert (scores.clean == 9).all() and (scores.corrupt == 2).all() and len(scores) == 30
-    assert len(answered) <= 60 + 2 + 1  # with two to explore, and the stalled one
+    assert len(paid) > 20 and len(paid & set(answered)) <= 1  # one may have been under way
 
 
 def test_a_server_that_takes_no_options_is_read_by_what_it_writes(server):

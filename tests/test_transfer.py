@@ -191,8 +191,8 @@ def test_shipped_edge_scores_are_used_only_if_a_pair_matches(judge, reviews, tmp
 def test_the_smallest_faithful_circuit_grows_with_the_limit_up_to_the_whole_model(judge, reviews):
     judge = judge.with_format("rating")
     table = jl.edge_scores(judge, reviews, top=None, steps=2, min_gap=0)
-    found = {limit: jl.circuits.smallest(judge, reviews, table, limit) for limit in (0.3, 0.999, 9)}
-    assert not found.pop(9) and len(found[0.3]) < len(found[0.999])
+    found = {limit: jl.circuits.smallest(judge, reviews, table, limit) for limit in (0.7, 0.999, 9)}
+    assert not found.pop(9) and len(found[0.7]) < len(found[0.999])
     for limit, circuit in found.items():
         tried = {"own": circuit, "smaller": circuit.first(round(len(circuit) / 1.5))}
         reached = jl.recovered(jl.faithfulness(judge, reviews, tried, min_gap=0), "circuit").iloc[0]

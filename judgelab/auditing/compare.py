@@ -107,14 +107,20 @@ def _ends(measure: Measure) -> tuple[float, float, float]:
     return measure.difference.value, *measure.difference.interval
 
 
-def compare(old: str | Path, new: str | Path, *, out: str | Path | None = None) -> Comparison:
-    """Compare two audit folders, and write a page to `out`: by default, under runs/compare."""
+def compare(
+    old: str | Path,
+    new: str | Path,
+    *,
+    out: str | Path | None = None,
+    under: str | Path = "runs/compare",
+) -> Comparison:
+    """Compare two audit folders, and write a page to `out`: by default, a folder `under` that."""
     folders = [_folder(path) for path in (old, new)]
     (before, first), (after, second) = map(_read, folders)
     _check_alike(before, after, *folders)
     before, after = _marked(before, first, second), _marked(after, second, first)
     names = [str(folder.resolve()) for folder in folders]
-    usual = Path("runs/compare", "-and-".join(map(folder_name, names)))
+    usual = Path(under, "-and-".join(map(folder_name, names)))
     inputs = digest(
         [
             (content_hash(f / "audit.json"), s.records.to_csv())

@@ -79,7 +79,8 @@ def load_estimates(profile: str | Path | Profile | None = None, **others: object
     if profile is not None:
         settings = load_profile(profile)
         own = read_estimates(Command.of(profile=profile, **others).folder(), settings.in_folders)
-        name = "your run" if any(others.values()) else settings.name
+        is_changed = any(value for key, value in others.items() if key != "data")
+        name = "your run" if is_changed else settings.name
         own["source"] = [source_name(judge, name) for judge in own.judge]
         keys = ["claim", "source"]
         is_repeated = table.set_index(keys).index.isin(own.set_index(keys).index)
