@@ -143,8 +143,10 @@ def jupyterlab(folder, profile):
         server.wait(60)
 
 
+# Jupyter trusts a notebook once every cell was run. Until then a picker reopens as a picture.
 SAVE_AND_SHUT_DOWN = """async () => {
     const panel = jupyterapp.shell.currentWidget;
+    await jupyterapp.commands.execute("notebook:run-all-below");
     await panel.context.save();
     await panel.sessionContext.shutdown();
 }"""
