@@ -200,6 +200,7 @@ def test_every_notebook_gives_the_cpus_tables(tmp_path, some):
 
     found, expected, limit = stored(gpu), stored(cpu), 1e-3
     if some == "19":  # which rating is the likeliest may be a near tie
-        found, expected, limit = found.filter(like="_rating"), expected.filter(like="_rating"), 0.05
+        found, expected = (table.filter(like="_expected") for table in (found, expected))
+        limit = 0.05
     assert found.size
     pd.testing.assert_frame_equal(found, expected, atol=limit, rtol=1e-3)

@@ -163,7 +163,11 @@ def test_a_failure_is_named_and_kept_and_the_others_run(tmp_path, capsys):
     good = write_notebook(
         tmp_path / "02_good.ipynb", "import sys; print('bar', file=sys.stderr); print(profile)"
     )
-    assert run_notebooks([bad, good], tmp_path / "run", {"profile": "given"}, {}) == ["01_bad"]
+    portless = write_notebook(
+        tmp_path / "03.ipynb", "assert get_ipython().kernel.parent.transport == 'ipc'"
+    )
+    failed = run_notebooks([bad, good, portless], tmp_path / "run", {"profile": "given"}, {})
+    assert failed == ["01_bad"]
     assert "01_bad FAILED in cell [4]: ZeroDivisionError" in capsys.readouterr().out
     assert "so far\\n" in (tmp_path / "run/01_bad.ipynb").read_text(encoding="utf-8")
     outputs = nbformat.read(tmp_path / "run/02_good.ipynb", 4).cells[-1].outputs

@@ -147,7 +147,7 @@ def trend(
             if is_first_row and len(own := rows[rows[hue] == name].dropna(subset="mean")):
                 peak = own.iloc[own["mean"].argmax()]
                 text: dict = {"color": COLOURS.get(name), "weight": "bold", "ha": side, "size": 9}
-                offset = (-7, 0) if side == "right" else (-12, 12)
+                offset = (-22, 4) if side == "right" else (4, 4)
                 ax.annotate(
                     note, (peak[x], peak["mean"]), offset, textcoords="offset points", **text
                 )

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 import nbformat
@@ -95,16 +96,21 @@ def _execute(
     """Run one notebook into `copy`. Gives what went wrong, if anything did."""
     import papermill
     from nbclient.exceptions import DeadKernelError
+    from traitlets.config import Config
 
     try:
-        papermill.execute_notebook(
-            notebook,
-            copy,
-            dict(parameters),
-            progress_bar=bar and {"leave": False, "disable": None},
-            stderr_file=sys.stderr,
-            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
-        )
+        with TemporaryDirectory() as folder:
+            # A free TCP port may be taken before the kernel binds it. Windows has no other choice.
+            sockets = {"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {}
+            papermill.execute_notebook(
+                notebook,
+                copy,
+                dict(parameters),
+                progress_bar=bar and {"leave": False, "disable": None},
+                stderr_file=sys.stderr,
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+                config=Config(KernelManager=sockets),
+            )
     except papermill.PapermillExecutionError as error:
         if error.ename == NotMeasurable.__name__:
             print(error.evalue, flush=True)
