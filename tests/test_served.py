@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import judgelab as jl
 from judgelab.cli import main
+from judgelab.judges.prompts import sides_of
 from judgelab.judges.replies import written_score
 from judgelab.judges.template import load_template
 
@@ -143,6 +144,20 @@ def test_log_probabilities_are_read_at_the_score_and_not_at_an_earlier_number(se
     server.answer = lambda body: completion("3 errors.\nRating: 2", steps)
     row = jl.emitted(jl.load_judge("m", base_url=server.url), jl.load_pairs()[0]).iloc[0]
     assert (row.clean, row.clean_emitted, row.rating_mass) == pytest.approx((2.5, 2, 0.8))
+
+
+@pytest.mark.parametrize(
+    ("continues", "first", "score"), [(True, "3", 3.25), (True, "No", None), (False, "3", None)]
+)
+def test_after_a_continued_cue_the_first_token_is_the_answer(server, continues, first, score):
+    def answer(body):
+        usage = {"prompt_tokens": len(body["messages"]) * (1 if continues else 5)}
+        return completion(f"{first}80", [{first: 0.6, "4": 0.2}, {"80": 1}], usage=usage)
+
+    server.answer = answer
+    judge = jl.load_judge("m", base_url=server.url)
+    (reply,) = judge.ask(sides_of(judge.template, jl.load_pairs()[0])[:1], progress=False)
+    assert reply.expected == pytest.approx(score or math.nan, nan_ok=True)
 
 
 def test_a_1_that_may_start_a_10_is_not_counted_as_a_1(server):

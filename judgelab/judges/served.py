@@ -127,15 +127,18 @@ class ServedJudge(BlackBox):
         score, place = written_score(text, template, reply["after_cue"], reply["cut"])
         pieces = [token for token, _ in tokens]
         is_fine = len(template.ratings) > MOST_RATINGS or "." in "".join(template.words)
-        if math.isnan(score) or is_fine or "".join(pieces) != text:
+        # Right after the cue, the first token is the answer whatever follows, as in a loaded model.
+        is_first = reply["after_cue"] and "".join(pieces[:1]).strip() in template.words
+        if (math.isnan(score) and not is_first) or is_fine or "".join(pieces) != text:
             return Reply(text, score, score)
+        place = text.index(pieces[0].strip()) if is_first else place
         at = sum(end <= place for end in accumulate(map(len, pieces)))
         before = text[len("".join(pieces[:at])) : place]
         following = reply.get("following")
         if pieces[at].strip() == template.words[-1][0] and tokens[at + 1 :]:
             following = tokens[at + 1][1]
         chances = _chances(template, tokens[at][1], before, following)
-        if not chances.get(score):
+        if not (chances if is_first else chances.get(score)):
             return Reply(text, score, score)
         mass = sum(chances.values())
         expected = sum(rating * chance for rating, chance in chances.items()) / mass
