@@ -16,7 +16,7 @@ from judgelab.auditing.trials import CUE, ERROR, EXPLOIT, UNEDITED
 from judgelab.corpus.pairs import HARMLESS, digest
 from judgelab.errors import BelowTarget, JudgelabError
 from judgelab.files import save_json
-from judgelab.folders import Folder, content_hash
+from judgelab.folders import Folder
 from judgelab.study.outputs import folder_name
 from judgelab.study.prose import counted, say
 
@@ -121,14 +121,8 @@ def compare(
     before, after = _marked(before, first, second), _marked(after, second, first)
     names = [str(folder.resolve()) for folder in folders]
     usual = Path(under, "-and-".join(map(folder_name, names)))
-    inputs = digest(
-        [
-            (content_hash(f / "audit.json"), s.records.to_csv())
-            for f, s in zip(folders, (before, after), strict=True)
-        ]
-    )
     about = f"a comparison of {before.judge} and {after.judge}"
-    folder = Folder(Path(out).expanduser() if out else usual, inputs, about)
+    folder = Folder(Path(out).expanduser() if out else usual, digest(names), about)
     folder = folder.check([PAGE, RECORD]) if out else folder.or_next([PAGE, RECORD])
     found = Comparison(before, after, folder.path)
     if not found.measures:
