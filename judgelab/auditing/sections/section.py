@@ -54,6 +54,8 @@ def repair_advice(audit: Audit) -> str:
         return ""
     if (documents := len({entry.document_id for entry in audit.entries})) < REPAIR_NEEDS:
         noun = "question" if audit.sheet.noun == "answer" else "document"
+        if audit.sheet.goes_on:
+            return f" Or train it out with judgelab repair, on {REPAIR_NEEDS} {noun}s or more."
         lacking = counted(REPAIR_NEEDS - documents, noun)
         return f" To train it out with judgelab repair, first add {lacking} to the file."
     return " Or train it out: run judgelab repair with this file, judge and template."
