@@ -81,6 +81,7 @@ def circuit(
         for (_, span), nodes in rows.items():
             offset = (5, -3) if nodes[0][0] == "m" else (-4, 4)
             text: dict = {"textcoords": "offset points", "size": 8, "zorder": 5}
+            text["bbox"] = {"fc": "white", "ec": "none", "alpha": 0.75, "pad": 0.3}
             labels.append(
                 ax.annotate(", ".join(sorted(nodes)), at(min(nodes), span), offset, **text)
             )
