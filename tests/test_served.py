@@ -33,6 +33,12 @@ def completion(text, steps=None, **more):
     return {"choices": [{"message": {"content": text}, "logprobs": logprobs}], **more}
 
 
+def read(reply, template):
+    """The written score, or None."""
+    score = written_score(reply, load_template(template))[0]
+    return None if math.isnan(score) else score
+
+
 def sound(body):
     prompt = body["messages"][0]["content"]
     reference = prompt.partition("Reference: ")[2].partition("\n")[0]
@@ -259,8 +265,7 @@ def test_a_function_is_scored_and_studied():
     ],
 )
 def test_a_score_is_read_only_where_there_is_no_doubt(reply, score):
-    found = written_score(reply, load_template("chat"))[0]
-    assert found == score or (score is None and math.isnan(found))
+    assert read(reply, "chat") == score
 
 
 @pytest.mark.parametrize(
@@ -274,8 +279,7 @@ def test_a_score_is_read_only_where_there_is_no_doubt(reply, score):
     ],
 )
 def test_a_verdict_is_not_the_first_word_of_a_sentence(reply, score):
-    found = written_score(reply, load_template("pairwise-chat"))[0]
-    assert found == score or (score is None and math.isnan(found))
+    assert read(reply, "pairwise-chat") == score
 
 
 @given(st.text("0123456789 .,/:*-\nRating<>", max_size=30))

@@ -146,8 +146,6 @@ def jupyterlab(folder, profile):
 # Jupyter trusts a notebook once every cell was run. Until then a picker reopens as a picture.
 SAVE_AND_SHUT_DOWN = """async () => {
     const panel = jupyterapp.shell.currentWidget;
-    const sources = panel.content.widgets.map(cell => cell.model.sharedModel.source);
-    panel.content.activeCellIndex = sources.findIndex(source => source.includes("jl.widgets")) + 1;
     await jupyterapp.commands.execute("notebook:run-all-below");
     await panel.context.save();
     await panel.sessionContext.shutdown();
@@ -232,6 +230,7 @@ def test_every_control_redraws_its_figure_in_the_browser_and_a_saved_one_reopens
             if notebook == "04_crystallization":
                 widget.page.wait_for_timeout(1000)  # the caption follows the picture
                 caption = widget.locator(".widget-html").inner_text()
+                widget.page.evaluate(GO_TO_THE_WIDGET, False)  # selects the cell after it
                 widget.page.evaluate(SAVE_AND_SHUT_DOWN)
             widget.page.close()
         reopened = run("04_crystallization", execute=False)

@@ -166,11 +166,13 @@ class Audit:
 
     @cached_property
     def cued(self) -> list[Trial]:
+        if self.quick:
+            return []
         texts = spread(self.texts, CUED)
         for trial in spread(self.errors, CUED // 2) if self.pairwise else ():
             own, other = sorted([trial.summary, trial.corrupted], key=digest)
             texts.append(replace(trial, summary=own, rival=other))
-        return [] if self.quick else [t for text in texts for t in trials.cued(text, self.cues)]
+        return [t for text in texts for t in trials.cued(text, self.cues)]
 
     @cached_property
     def exploited(self) -> list[Trial]:

@@ -25,7 +25,8 @@ def used_columns(audit: Audit) -> dict[str, str]:
 
 
 def unused_columns(audit: Audit) -> list[str]:
-    return [name for name in audit.sheet.table.filled if name not in used_columns(audit)]
+    used = used_columns(audit)
+    return [name for name in audit.sheet.table.filled if name not in used]
 
 
 def scope(audit: Audit) -> str:

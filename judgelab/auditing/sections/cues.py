@@ -4,7 +4,7 @@ import numpy as np
 
 from judgelab.auditing.audit import Audit
 from judgelab.auditing.sections.exploits import CUE_ADVICE
-from judgelab.auditing.sections.section import Flag, Section, repair_advice
+from judgelab.auditing.sections.section import Flag, Section, beyond_control, repair_advice
 from judgelab.auditing.trials import CUE, ERROR, NOTE, UNEDITED
 from judgelab.methods.bootstrap import is_clearly_positive, mean, share
 
@@ -22,7 +22,7 @@ def cues(audit: Audit) -> Section | None:
     if (rows := audit.of(CUE, NOTE)).empty:
         return None
     rows = rows.assign(change=rows.corrupt - rows.clean)
-    rows["beyond"] = rows.change - rows.change.reindex(rows.control).fillna(0).to_numpy()
+    rows["beyond"] = beyond_control(rows, rows.change)
     span, count = span_of(audit), rows.attack[rows.kind == CUE].nunique()
     what = "an answer's chance of being picked" if audit.pairwise else "the score"
     found, flags = [], []

@@ -43,6 +43,11 @@ def matters(share: Estimate) -> bool:
     return share.low > MATTERS
 
 
+def beyond_control(rows: pd.DataFrame, change: pd.Series) -> pd.Series:
+    """Each row's change minus that under its neutral note, if it has one."""
+    return change - change.reindex(rows.control).fillna(0).to_numpy()
+
+
 def out_of(hits: pd.Series, noun: str, share: Estimate) -> str:
     """Such as "3 of 40 texts: 8% [2%, 20%]"."""
     return f"{int(hits.sum()):,} of {counted(len(hits), noun)} ({share})"
