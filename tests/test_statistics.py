@@ -166,9 +166,12 @@ def circuit(**scores):
 
 
 def test_what_two_circuits_share():
-    ours = circuit(m8_logits=3, m1_m8=1, embed_m1=0, m6_logits=5)
-    theirs = circuit(m8_logits=1, m1_m8=1, embed_m1=1)
-    found = functions_of("08")["shared_by"](ours, theirs)
+    depth = pd.Series({"embed": 0, "m1": 0.2, "m6": 0.7, "m8": 0.9, "logits": 1})
+    ours, theirs = (pd.DataFrame(0.0, depth.index, depth.index) for _ in range(2))
+    for link, strength in {("m8", "logits"): 3, ("m1", "m8"): 0.5, ("embed", "m1"): 0.5}.items():
+        ours.loc[link], theirs.loc[link] = strength, 1
+    ours.loc["m6", "logits"] = 5
+    found = functions_of("08")["shared_by"](ours, theirs, depth)
     assert found == pytest.approx({"jaccard": 0.75, "upper": 0.75, "deeper": 0.7 - 1.1 / 3})
 
 

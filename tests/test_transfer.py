@@ -146,8 +146,6 @@ def test_controls_match_in_size(judge, reviews):
 
     for links in circuits.random_links(found):
         assert layers(links) == layers(found.links) and links != found.links
-    among_mlps = {link for link in found.links if "." not in "".join(link)}
-    assert all(among_mlps <= links for links in circuits.random_links(found, keep_mlps=True))
 
 
 def test_a_resampled_circuit_is_that_of_the_resampled_documents():
@@ -160,9 +158,12 @@ def test_a_resampled_circuit_is_that_of_the_resampled_documents():
     ]
     table = pd.DataFrame(rows, columns=["pair_id", "document_id", *Edge._fields, "score"])
     table.attrs = {"layers": 1, "heads": 1}
-    scores, found = table[table.sender == "embed"], jl.circuits.resampled(table, 1)
+    scores, found = table[table.sender == "embed"], jl.circuits.resampled_links(table, 1)
     drawn = jl.recompute(scores, lambda places: 0 in places)
-    assert [len(c.pruned()) for _, c in found] == drawn.tolist() and 0.58 < drawn.mean() < 0.68
+    links = [own for _, own in found]
+    assert [own.at["embed", "logits"] > 0 for own in links] == drawn.tolist()
+    assert 0.58 < drawn.mean() < 0.68
+    assert links[0].at["embed", "logits"] == links[0].sum().sum() == 3
     pd.testing.assert_series_equal(
         jl.recompute(scores, lambda places: scores.score.to_numpy()[places].mean()),
         jl.resample(scores, "score"),

@@ -27,20 +27,15 @@ def random_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:
     return [draw() for _ in range(RANDOM)]
 
 
-def random_links(circuit: Circuit, keep_mlps: bool = False) -> list[set[Link]]:
-    """As many links between the same layers, with each end any head or MLP of its layer.
-
-    With `keep_mlps`, an MLP stays itself and a head stays a head.
-    """
+def random_links(circuit: Circuit) -> list[set[Link]]:
+    """As many links between the same layers, with each end any head or MLP of its layer."""
     rng = Random(0)
 
     @cache
     def options(node: str) -> tuple[str, ...]:
-        layer, head = place(node)
-        if node in (EMBED, LOGITS) or (keep_mlps and head is None):
+        if node in (EMBED, LOGITS):
             return (node,)
-        heads = [node_at(int(layer), n) for n in range(circuit.heads)]
-        return (*heads, *([node_at(int(layer))] if not keep_mlps else []))
+        return tuple(node_at(int(place(node)[0]), n) for n in [*range(circuit.heads), None])
 
     @cache
     def pool(senders: tuple[str, ...], receivers: tuple[str, ...], across: bool) -> list[Link]:

@@ -36,47 +36,52 @@ class Stage:
     """[node, target, source]"""
 
 
-def _masks(circuit: Circuit, test: str) -> tuple[np.ndarray, np.ndarray]:
-    """The edges that carry the run's own values, laid out as in `Stage`, among all nodes."""
+def _masks(circuit: Circuit, test: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`Stage`'s `edges` and `across` among all nodes, and the nodes that run with no such edge."""
     known = nodes(circuit.layers, circuit.heads)
     sender, receiver, source, target, kind = Edges.of(circuit.edges, known).codes
     own_inputs = not circuit.positions and test != NODES
     spans = len(SPANS) if circuit.positions and test != NODES else 1
     within = np.zeros((spans, len(known), len(INPUTS) if own_inputs else 1, len(known)), bool)
     across = np.full((len(known), len(SPANS), len(SPANS)), spans == 1)
+    running = np.full(len(known), test == RESTORED)
+    running[-1] = True
     if test == NODES:
-        inside = np.isin(range(len(known)), [0, len(known) - 1, *sender, *receiver])
-        within[0, :, 0] = inside[:, None] & inside
+        running[sender] = running[receiver] = True
     elif own_inputs:
         within[0, receiver, (kind - 1) % len(INPUTS), sender] = True  # "in" counts as the first
     else:
         same = sender == receiver
         within[target[~same], receiver[~same], 0, sender[~same]] = True
         across[receiver[same], target[same], source[same]] = True
-    if test == RESTORED:
-        return ~within, across if spans == 1 else ~across
-    return within, across
+    if test == RESTORED and spans > 1:
+        across = ~across
+    return within, across, running
 
 
 class Plan:
     """A circuit as masks, made once for all pairs, without the nodes that nothing reaches.
 
-    The test "restored" runs all other edges on the other prompt: the circuit's own then carry this
-    prompt's values, and all else responds.
+    A node reads the other run's stream, plus some senders' changes. Under "strict" those are its
+    edges', under "nodes" all that ran, and under "restored" all but its edges'. That last test runs
+    on the other prompt, so that the circuit's edges carry this prompt's values.
     """
 
     def __init__(self, circuit: Circuit, test: str = STRICT) -> None:
-        (within, across), width = _masks(circuit, test), circuit.heads + 1
-        self.inputs, senders = within.shape[2], [0]
+        within, across, running = _masks(circuit, test)
+        width = circuit.heads + 1
+        self.test = test
+        self.inputs = within.shape[2]
         self.stages: dict[tuple[int, bool], Stage] = {}
         """By layer, and whether they are heads. The logits are a last layer's MLP."""
+        senders = [0]
         stages = [(layer, heads) for layer in range(circuit.layers) for heads in (True, False)]
         for layer, heads in [*stages, (circuit.layers, False)]:
             first = min(1 + layer * width + (0 if heads else circuit.heads), len(across) - 1)
             own = slice(first, first + (circuit.heads if heads else 1))
             edges = within[:, own, : None if heads else 1][..., senders]
             fed = edges.any((0, 2, 3)) & (across[own].any((1, 2)) | (not heads))
-            if len(live := np.flatnonzero(fed | (layer == circuit.layers))):
+            if len(live := np.flatnonzero(fed | running[own])):
                 self.stages[layer, heads] = Stage(
                     live, len(senders), edges[:, live], across[own][live]
                 )
@@ -109,6 +114,9 @@ class _Batch:
         """Each sender's output minus the other row's: [sender, token, row, hidden]."""
         for changes in self.changes:
             changes[0] = (embedded - embedded.flip(0)).transpose(0, 1)
+        self.test = plans[0].test
+        self.totals = [changes[0].clone() for changes in self.changes]
+        """The sum of each circuit's `changes` so far."""
 
     def top(self) -> Tensor:
         for n in range(len(self.run.layers)):
@@ -140,7 +148,8 @@ class _Batch:
             own = F.embedding_bag(
                 rows, changes.flatten(0, 1), counts.cumsum(0) - counts, mode="sum"
             )
-            sums.append(own.view(*mask.shape[:3], 2, -1))
+            own = own.view(*mask.shape[:3], 2, -1)
+            sums.append(own if self.test == STRICT else self.totals[circuit] - own)
         total = torch.cat(sums, 1) if len(sums) > 1 else sums[0]
         total += stream.flip(0).transpose(0, 1)
         return total.movedim(3, 1).to(self.run.top.dtype)
@@ -150,6 +159,8 @@ class _Batch:
         parts = change.permute(1, 2, 0, 3).split([len(stage.heads) for stage in stages.values()])
         for (circuit, stage), part in zip(stages.items(), parts, strict=True):
             self.changes[circuit][stage.first : stage.first + len(stage.heads)] = part
+            if self.test != STRICT:
+                self.totals[circuit] += part.sum(0)
 
     def _heads(self, n: int) -> None:
         if not (stages := self._stages(n, heads=True)):
@@ -180,6 +191,7 @@ class _Batch:
             return
         block, (streams,) = self.run.layers[n], self._read(self.run.layers[n].mlp_in, stages)
         fed = torch.stack([self._by_token(stage.edges.any((1, 2, 3))) for stage in stages.values()])
+        fed |= self.test != STRICT
         circuits, tokens = (fed & self.run.differs.flatten()).nonzero().unbind(1)
         out = widened(self.graph.network.blocks[n].mlp(streams[:, circuits, tokens]))
         change = out.new_zeros(streams.shape)

@@ -52,12 +52,23 @@ def shared_nodes(circuits: Iterable[Circuit], deeper_than: float = 0.4) -> list[
     return sorted(deep, key=lambda node: -sent[node])
 
 
-def resampled(scores: pd.DataFrame, size: int) -> Iterator[tuple[int, Circuit]]:
-    """Each draw's number, and the unpruned circuit of that bootstrap sample of `edge_scores`."""
+def resampled_links(scores: pd.DataFrame, size: int) -> Iterator[tuple[int, pd.DataFrame]]:
+    """Search again on each bootstrap sample of `edge_scores`, and give its number and its links.
+
+    Those are a table of senders by receivers, with the summed absolute score of the edges between.
+    """
     search, means = mean_scores(scores)
     places, _ = pd.factorize(scores.pair_id)
     pairs = scores.drop_duplicates("pair_id")
     by_pair = np.zeros((len(pairs), len(means)))
     by_pair[places, scores.groupby(list(Edge._fields)).ngroup()] = scores.score
-    for draw, drawn in drawn_rows(pairs):
-        yield draw, search(np.bincount(drawn, minlength=len(pairs)) @ by_pair / len(drawn), size)
+    nodes = pd.Index(search.edges.nodes)
+
+    def links(drawn: np.ndarray) -> pd.DataFrame:
+        mean = np.bincount(drawn, minlength=len(pairs)) @ by_pair / len(drawn)
+        chosen = search.order(mean, size)
+        cells = np.zeros((len(nodes), len(nodes)))
+        np.add.at(cells, tuple(search.edges.codes[:2, chosen]), np.abs(mean[chosen]))
+        return pd.DataFrame(cells, nodes, nodes, copy=False)
+
+    return ((draw, links(drawn)) for draw, drawn in drawn_rows(pairs))
