@@ -176,10 +176,12 @@ def summarise(draws: pd.DataFrame) -> pd.DataFrame:
 def auc(truth: Any, score: Any) -> float:
     """The chance that a true case scores above a false one. NaN unless there are both."""
     truth = np.asarray(truth, bool)
-    hits, misses = truth.sum(), (~truth).sum()
-    if not (hits and misses):
+    score = np.asarray(score, float)
+    if truth.all() or not truth.any() or np.isnan(score).any():
         return np.nan
-    return float((rankdata(score)[truth].mean() - (hits + 1) / 2) / misses)
+    misses = np.sort(score[~truth])
+    beaten = [misses.searchsorted(score[truth], side) for side in ("left", "right")]
+    return float(np.mean(beaten) / len(misses))  # a tie counts half
 
 
 def w1(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -46,7 +46,8 @@ def read_table(path: Path) -> pd.DataFrame | None:
     if not path.is_file():
         return None
     try:
-        arrow = pq.read_table(path, page_checksum_verification=True)
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            arrow = file.read(use_threads=False)  # most shards are too small to gain by them
         notes = arrow.schema.metadata or {}
         version = int(notes[_FORMAT_KEY])
         if version <= FORMAT and notes.get(_SHAPE_KEY, _shape(arrow)) != _shape(arrow):
@@ -59,7 +60,7 @@ def read_table(path: Path) -> pd.DataFrame | None:
             f"{path} has format {version}, and this judgelab reads up to {FORMAT}. "
             "Upgrade judgelab, or set JUDGELAB_CACHE to another folder."
         )
-    return arrow.to_pandas()
+    return arrow.to_pandas(use_threads=False)
 
 
 _subfolder = ContextVar("subfolder", default="")
