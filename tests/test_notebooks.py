@@ -60,10 +60,20 @@ def test_a_committed_notebook_was_run_in_order_and_is_clean(path):
         assert ("jl.widgets" in cell.source) == (
             "nbval-ignore-output" in cell.metadata.get("tags", [])
         )
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    for link in re.findall(r"\]\((?!http)(.*?)\)", prose):
-        assert (path.parent / link).exists(), "JupyterLab cannot follow a link to a section, either"
     assert set(notebook.metadata) - {"judgelab"} == {"kernelspec", "language_info"}
+
+
+def test_every_link_reaches_its_file_and_its_section():
+    """JupyterLab keeps a heading's capitals, and GitHub drops them. Both follow an `<a id>`."""
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("data/**/*.md")]
+    for page in [*pages, *find_notebooks()]:
+        links = re.findall(r"\]\((?!http)([^)#]*)#?(.*?)\)", page.read_text(encoding="utf-8"))
+        for name, section in links:
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if section:
+                heading = rf'^#+ (<a id="{section}"></a>|{section.replace("-", " ")}$)'
+                assert re.search(heading, target.read_text(encoding="utf-8"), re.M), (page, section)
 
 
 @pytest.mark.notebooks
