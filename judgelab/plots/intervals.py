@@ -68,8 +68,8 @@ def _panels(
     return chart.finished()
 
 
-def _mark(line: Callable, marks: Marks) -> None:
-    for (name, value), dash in zip((marks or {}).items(), ("--", ":", "-."), strict=False):
+def _mark(line: Callable, marks: Marks, dashes: tuple[str, ...] = ("--", ":", "-.")) -> None:
+    for (name, value), dash in zip((marks or {}).items(), cycle(dashes)):
         line(value, color="0.35", ls=dash, lw=1.2, label=name)
 
 
@@ -151,8 +151,7 @@ def trend(
                 ax.annotate(
                     note, (peak[x], peak["mean"]), offset, textcoords="offset points", **text
                 )
-        for name, place in (at or {}).items():
-            ax.axvline(place, color="0.35", ls=":", lw=1.2, label=name)
+        _mark(ax.axvline, at, (":", "-."))
         ax.set(xlabel=x, ylabel=label)
         if log:
             ticks = sorted(set(whole[x]))

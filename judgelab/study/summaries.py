@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -120,14 +120,20 @@ class Study(BaseStudy):
         template = self.profile.templates.get(self.judge.origin, {}).get(method)
         return self.judge.with_template(template) if template else self.judge
 
-    def with_shared_prompt(self) -> Study:
-        """Under a prompt that a base model can read too, which has no chat format."""
-        if not self.judge.template.chat:
-            return self
-        study = copy(self)
-        study.judge = self.judge.with_template("plain")
-        vars(study).pop("control", None)
-        return study
+    def tuned_then_base(self, *claims: str) -> Iterator[Study]:
+        """The study of each in turn, under one prompt with no chat format. Each is unloaded after.
+
+        With no base, those claims are not run.
+        """
+        tuned = copy(self)
+        if self.judge.template.chat:
+            tuned.judge = self.judge.with_template("plain")
+            vars(tuned).pop("control", None)
+        yield tuned
+        tuned.unload()
+        base = tuned.of_base(*claims)
+        yield base
+        base.unload()
 
     def of_base(self, *claims: str) -> Study:
         """The base model on the same pairs and prompt. With none, those claims are not run."""
@@ -161,7 +167,7 @@ class Study(BaseStudy):
         fitting = sorted(self.pairs, key=awkwardness)[:8]
         return fitting[score(self.judge, fitting, progress=False).clean.argmax()]
 
-    def sample(self, sweep: str) -> Pairs:
+    def sample(self, sweep: str, documents: int | None = None) -> Pairs:
         """The profile's number of pairs for a sweep such as "last". "window" takes one-token edits.
 
         No rating plays a part in the choice, unless the profile sets `screen`.
@@ -173,7 +179,7 @@ class Study(BaseStudy):
                 scores.pair_id[abs(scores.clean - scores.corrupt) >= self.profile.min_gap]
             )
             pairs = pairs.where(lambda pair: pair.id in passing)
-        return pairs.sample(self.profile.size(sweep))
+        return pairs.sample(self.profile.size(sweep), documents)
 
     def _is_one_token(self, pair: Pair) -> bool:
         clean, corrupt = self.judge.encode(pair)
