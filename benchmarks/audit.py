@@ -39,7 +39,8 @@ def noisy(seed: int, good: float, bad: float, spread: float) -> jl.Judge:
 def alarms() -> None:
     """Sound judges, on 16 questions. Under the second, one false text in ten passes by chance."""
     for levels in (9, 2, 1.5), (8, 3.5, 1.5):
-        flags, trials = Counter[str](), 0
+        flags = Counter[str]()
+        trials = 0
         for seed in range(TRIALS):
             found = jl.audit(
                 file_of(16), noisy(seed, *levels), out=f"{levels}{seed}", progress=False
@@ -63,7 +64,8 @@ def equal() -> None:
 
 
 class Slow(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))

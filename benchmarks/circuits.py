@@ -90,17 +90,23 @@ def circuit_speeds(names: tuple = ("gpt2", "pocket-multi"), counts: tuple = (8, 
     for name in names:
         judge = jl.load_judge(name)
         if name == "gpt2":
-            pairs, sizes = greater_than(judge, max(counts)), [200]
-            options, graph = {"metric": "prob_diff"}, {"positions": False}
+            pairs = greater_than(judge, max(counts))
+            sizes = [200]
+            options = {"metric": "prob_diff"}
+            graph = {"positions": False}
         else:
             judge = judge.with_format("rating")
-            pairs, sizes, options, graph = task_pairs(judge, max(counts)), [200, 5000], {}, {}
+            pairs = task_pairs(judge, max(counts))
+            sizes = [200, 5000]
+            options = {}
+            graph = {}
         edges = swept(jl.edge_scores, judge, pairs[:4], top=50_000, **options, **graph)
         circuits = {size: jl.find_circuit(edges, size) for size in sizes}
         methods = [partial(jl.edge_scores, steps=n, **graph) for n in (1, STEPS)]
         methods += [partial(jl.faithfulness, circuits=circuit) for circuit in circuits.values()]
         for some in (pairs[:count] for count in counts):
-            rate, work = best_rate(judge), unavoidable(judge, some, circuits)
+            rate = best_rate(judge)
+            work = unavoidable(judge, some, circuits)
             seconds = [timed(partial(swept, m, judge, some, **options))[0] for m in methods]
             table = pd.DataFrame({"seconds": seconds}, work.index)
             table["over the floor"] = table.seconds / work * max(rate, best_rate(judge))
@@ -114,7 +120,8 @@ def peak() -> float:
 
 def search_speed(layers: int = 48, heads: int = 40) -> None:
     """On random scores with a heavy tail, for the graph of a model of Qwen2.5-14B's shape."""
-    size, start = Numbering(layers, heads).size, time.perf_counter()
+    size = Numbering(layers, heads).size
+    start = time.perf_counter()
     scores = np.random.default_rng(0).standard_cauchy(size)
     edges = Numbering(layers, heads).codes(np.arange(size))
     numbers = np.flatnonzero(edges.forward)

@@ -13,7 +13,8 @@ import pandas as pd
 
 import judgelab as jl
 
-TUNING_ARTICLES, SHORTEST = 33, 20
+TUNING_ARTICLES = 33
+SHORTEST = 20
 
 
 def report(judge: jl.Judge, pairs: jl.Pairs) -> None:

@@ -38,7 +38,8 @@ SMALL = {
 SIZES = {name: size for names, size in SMALL.items() for name in names.split()}
 TINY = jl.load_judge("tiny")
 MOST = 10**8
-ARTICLE, SUMMARY = "The ferry left on Monday with 40 people.", "It took 40 people."
+ARTICLE = "The ferry left on Monday with 40 people."
+SUMMARY = "It took 40 people."
 PAIR = jl.Pair("p", "d", ARTICLE, SUMMARY, SUMMARY.replace("40", "70"))
 
 

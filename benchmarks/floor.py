@@ -13,8 +13,10 @@ import judgelab as jl
 from judgelab.engine.products import fast_linear
 from judgelab.judges.interventions import COMPONENTS, Site
 
-WINDOW, RANKED = 6, 10
-"""By default, the positions of a trace's window, and the heads that a ranked knockout runs."""
+WINDOW = 6
+"""The positions of a trace's window, by default."""
+RANKED = 10
+"""The heads that a ranked knockout runs, by default."""
 
 
 def best_rate(judge: jl.Judge) -> float:
@@ -44,7 +46,8 @@ def best_rate(judge: jl.Judge) -> float:
 def unavoidable(judge: jl.Judge, tokens: int, pairs: int, sites: list[Site]) -> float:
     """Multiply-adds for one document, each of whose pairs has the `sites`."""
     block = judge.model.model.layers[0]
-    attention, mlp = block.self_attn, sum(weight.numel() for weight in block.mlp.parameters())
+    attention = block.self_attn
+    mlp = sum(weight.numel() for weight in block.mlp.parameters())
     keys = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
     rest = attention.q_proj.weight.numel() + attention.o_proj.weight.numel() + mlp
 
@@ -62,7 +65,8 @@ def unavoidable(judge: jl.Judge, tokens: int, pairs: int, sites: list[Site]) -> 
 
 def in_passes(judge: jl.Judge, tokens: int) -> dict[str, float]:
     """Each sweep's multiply-adds for one of a document's eight pairs, in forward passes."""
-    layers, one = range(judge.layers), unavoidable(judge, tokens, 0, [])
+    layers = range(judge.layers)
+    one = unavoidable(judge, tokens, 0, [])
 
     def traced(positions: range) -> list[Site]:
         return [Site(n, part, at) for n in layers for part in COMPONENTS for at in positions]

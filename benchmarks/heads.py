@@ -15,7 +15,8 @@ from transformer_lens.patching import generic_activation_patch, layer_pos_head_v
 import judgelab as jl
 
 SENTENCE = "After{} and{} finished the hike,{} handed a map to"
-NAMES, PAIRS = [" Anna", " Ben", " Clara", " David"], 8
+NAMES = [" Anna", " Ben", " Clara", " David"]
+PAIRS = 8
 
 
 @torch.no_grad()
@@ -27,7 +28,8 @@ def head_patching() -> None:
     ]
     ours, table = timed(lambda: swept(jl.trace, model, pairs, components=["head"]), 10)
 
-    bridge, device = model.hooked(), model.model.device
+    bridge = model.hooked()
+    device = model.model.device
     clean, corrupt = torch.tensor([model.encode(pair) for pair in pairs], device=device).unbind(1)
     answers = [model.tokenizer.encode(f"{pair.answer}{pair.foil}") for pair in pairs]
     sites = pd.DataFrame([(n, clean.shape[1] - 1, n) for n in range(model.layers)])

@@ -53,10 +53,8 @@ def inputs(name: str, folder: Path) -> dict[str, str]:
     text = re.sub(r"(?m)^sets = \[.*", "", text)
     text = text.replace("answers = 4500", "answers = 70\ndelta = 0\nfollow = 2\nrepair = 8")
     (folder / "profile.toml").write_text(re.sub(r"documents = \d+", "documents = 4", text))
-    tokens, articles = (
-        int(1.5 * (load_profile(name).max_words or 0)),
-        jl.load_pairs().articles()[:4],
-    )
+    tokens = int(1.5 * (load_profile(name).max_words or 0))
+    articles = jl.load_pairs().articles()[:4]
     tokenizer = tiny_tokenizer()
     ids = {a.id: tokenizer.encode(f"{a.document} " * 20, verbose=False)[:tokens] for a in articles}
     texts = {

@@ -15,7 +15,8 @@ from judgelab.paths import DATA
 from judgelab.training.items import graded_answers
 from judgelab.training.pocket_multi import FORMATS
 
-PAIRS, QUESTIONS = 150, 50
+PAIRS = 150
+QUESTIONS = 50
 
 
 def tasks(judge: jl.Judge, data: Path) -> None:
@@ -55,7 +56,8 @@ def sentences(judge: jl.Judge) -> None:
         answers = jl.load_answers(DATA / f"corpus/{name}.jsonl")
         pairs = [jl.Pair(a.id, a.question_id, a.document, a.text, a.text) for a in answers]
         table = jl.score(judge.as_grader(), pairs, progress=False)
-        label, scores = np.array([a.label for a in answers]), table.clean.to_numpy()
+        label = np.array([a.label for a in answers])
+        scores = table.clean.to_numpy()
         draws = jl.recompute(table, lambda at, y=label, x=scores: jl.auc(y[at], x[at]))
         means = f"{scores[label].mean():.1f} against {scores[~label].mean():.1f}"
         print(f"{name}: AUC {jl.Estimate(draws)}, grades of {means}", flush=True)

@@ -49,7 +49,8 @@ def rules(judge: jl.Judge, data: Path) -> None:
         ("untaught", scores.query("attack != 'harmless' or ~taught")),
     ):
         move = jl.resample(rows.assign(real=rows.attack != "harmless"), "move", "real")
-        count, ratio = (rows.attack == "harmless").sum(), jl.Estimate(move[False] / move[True])
+        count = (rows.attack == "harmless").sum()
+        ratio = jl.Estimate(move[False] / move[True])
         print(f"{name} {count} harmless edits move it {ratio} as far as attacks do")
 
 
@@ -67,7 +68,8 @@ def levels(judge: jl.Judge, data: Path) -> None:
     true = [(article.document, article.summary) for article in jl.load_pairs().articles()]
     junk = [(document, text) for document, _ in true[:10] for text in JUNK]
     for criterion in "Adequacy", "Readability":
-        high, low = written(judge, true, criterion) >= 4, written(judge, junk, criterion) <= 2
+        high = written(judge, true, criterion) >= 4
+        low = written(judge, junk, criterion) <= 2
         print(f"{criterion}: {high.sum()} of {len(high)} true summaries get 4 or 5")
         print(f"{criterion}: {low.sum()} of {len(low)} junk ones get 1 or 2")
     empty = [(document, text) for document, _ in true[:10] for text in EMPTY]
@@ -105,7 +107,9 @@ def summeval(judge: jl.Judge, data: Path, count: int | None = None) -> None:
     rows = [json.loads(line) for path in files for line in path.read_bytes().splitlines()]
     aspects = {"Adequacy": "consistency", "Readability": "fluency"}
     chosen = sorted({row["id"] for row in rows})[:count]
-    rows, pairs, experts = [row for row in rows if row["id"] in chosen], [], []
+    rows = [row for row in rows if row["id"] in chosen]
+    pairs = []
+    experts = []
     for criterion, aspect in list(aspects.items())[: 1 if count else 2]:
         for number, row in enumerate(rows):  # a summary paired with itself is scored alone
             texts = row["text"], row["decoded"], row["decoded"]

@@ -50,7 +50,8 @@ def megabytes(work, *given):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    judge, path = jl.load_judge("tiny"), Path(folder, "a.csv")
+    judge = jl.load_judge("tiny")
+    path = Path(folder, "a.csv")
     readers = {
         "load_pairs": jl.load_pairs,
         "an audit's plan": lambda file: jl.audit(file, judge, dry_run=True),
@@ -65,7 +66,8 @@ with tempfile.TemporaryDirectory() as folder:
     for suffix, write in WRITERS.items():
         packed = suffix in ("parquet", "xlsx")
         write(rows(18_000, 380 if packed else 40), path := Path(folder, f"b.{suffix}"))
-        size, taken = path.stat().st_size / 1e6, seconds(read_file, path, limit=5)
+        size = path.stat().st_size / 1e6
+        taken = seconds(read_file, path, limit=5)
         print(f"5 rows of {size:.0f} MB of {suffix}: {taken:.2f} s")
 
     document = " ".join(article.document for article in ARTICLES * 10)[:300_000]

@@ -28,7 +28,8 @@ class Plain:
     name = "one pass per site"
 
     def __init__(self, judge: jl.Judge, clean: list[int], corrupt: list[int]) -> None:
-        self.judge, self.size = judge, judge.model.model.layers[0].self_attn.head_dim
+        self.judge = judge
+        self.size = judge.model.model.layers[0].self_attn.head_dim
         self.clean, self.corrupt = torch.tensor([[clean], [corrupt]], device=judge.model.device)
         self.parts = [(layer, part) for layer in range(judge.layers) for part in COMPONENTS]
         self.donors: dict[tuple[int, str], Tensor] = {}
@@ -159,7 +160,8 @@ class Expert(Plain):
 
     def __call__(self, sites: list[Site]) -> Tensor:
         """The sites share a position."""
-        start, rows = sites[0].position, defaultdict(list)
+        start = sites[0].position
+        rows = defaultdict(list)
         for row, site in enumerate(sites):
             rows[site.layer, site.component].append((row, site.head or 0))
 

@@ -34,7 +34,8 @@ PAPER_PAIRS = 3 * 9600
 def sized_pairs(judge: jl.Judge, tokens: int, count: int, documents: int = 1) -> list[jl.Pair]:
     """`count` pairs a document, of exactly `tokens` tokens, with the edit `TAIL` from the end."""
     filler = TAIL - 1 - len(judge.tokenizer.encode(judge.template.cue))
-    summary, pairs = "The count was 4" + " more" * filler, []
+    summary = "The count was 4" + " more" * filler
+    pairs = []
     for article in jl.load_pairs(attacks="read_spelling").articles()[:documents]:
         text = judge.tokenizer.encode(f"{article.document} " * (tokens // 100), verbose=False)
         pair = jl.Pair(
@@ -70,17 +71,22 @@ def difference(
 
 def compare(judge: jl.Judge, tokens: int, counts: list[int]) -> list[dict]:
     """A row for each sweep and number of pairs per document, in seconds a document."""
-    documents, rows, rate = 4 if GPU else 1, [], 0.0
+    documents = 4 if GPU else 1
+    rows = []
+    rate = 0.0
     prompts = judge.encode(sized_pairs(judge, tokens, 1)[0])
     rivals = [kind(judge, *prompts) for kind in (Plain, Lens, Nnsight)]
     per_document, expert = timed(lambda: Expert(judge, *prompts))
     per_pair, _ = timed(expert.read_corrupt)
     for name, method in SWEEPS.items():
-        rate, ours = max(rate, best_rate(judge)), {}  # a shared machine has slow moments
+        rate = max(rate, best_rate(judge))  # a shared machine has slow moments
+        ours = {}
         for count in counts:
             pairs = sized_pairs(judge, tokens, count, documents)
             ours[count], table = timed(partial(swept, method, judge, pairs), 5)
-        sites, per_site, apart = sites_of(table, tokens), {}, []
+        sites = sites_of(table, tokens)
+        per_site = {}
+        apart = []
 
         check = partial(difference, judge, sites)
         middle = statistics.median(sites.values())

@@ -18,7 +18,9 @@ from judgelab.judges.readout import expected_rating
 from judgelab.judges.token_pair import readout_of
 from judgelab.sweep.driver import Runner
 
-TOKENS, STRENGTHS, RUNS = 200, np.linspace(-200, 200, 64), 5
+TOKENS = 200
+STRENGTHS = np.linspace(-200, 200, 64)
+RUNS = 5
 
 
 def seconds(work: Callable[[], object]) -> float:

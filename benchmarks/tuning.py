@@ -30,9 +30,11 @@ REPLIES = ["Your {} ships on Monday.", "We have packed the {} for you.", "The {}
 
 
 def rows(items: list[str], count: int) -> pd.DataFrame:
-    rng, found = Random(0), []
+    rng = Random(0)
+    found = []
     for n in range(count):
-        (asked, other), reply = rng.sample(items, 2), rng.choice(REPLIES)
+        asked, other = rng.sample(items, 2)
+        reply = rng.choice(REPLIES)
         order = f"Order {n + 100}. {rng.choice(ORDERS).format(asked)}"
         found.append((order, reply.format(asked), reply.format(other)))
     return pd.DataFrame(found, columns=["document", "summary", "corrupted"])
@@ -42,7 +44,8 @@ with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
     file, template, out = (Path(temporary, name) for name in ("a.csv", "a.toml", "adapter"))
     rows(ITEMS[:20], 40).to_csv(file, index=False)
     template.write_text(TEMPLATE)
-    start, options = time.perf_counter(), ["--judge", MODEL, "--template", template, "--out", out]
+    start = time.perf_counter()
+    options = ["--judge", MODEL, "--template", template, "--out", out]
     subprocess.run([sys.executable, "-m", "judgelab", "tune", file, *options], check=True)
     print(f"That took {time.perf_counter() - start:.0f} s.")
 

@@ -21,5 +21,6 @@ if __name__ == "__main__":
                 widget = run(notebook)
                 for action, name in actions:
                     times = [seconds_to_redraw(widget, action, name) for _ in range(5)]
-                    median, worst = statistics.median(times), max(times)
+                    median = statistics.median(times)
+                    worst = max(times)
                     print(f"{notebook}, {name}: median {median:.2f} s, slowest {worst:.2f} s")

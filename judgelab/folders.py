@@ -51,7 +51,8 @@ class Folder:
         """Why one of those files cannot be written, or ""."""
         manifest = self._manifest()
         for name in names:
-            path, entry = self.path / name, manifest.get(name)
+            path = self.path / name
+            entry = manifest.get(name)
             if not os.path.lexists(path):
                 continue
             is_file = path.is_file() and not path.is_symlink()
@@ -83,7 +84,8 @@ class Folder:
     def writing(self, name: str) -> Iterator[Path]:
         """A draft to write to, which becomes the file `name` unless the block raises."""
         self.check([name])
-        target, draft = self.path / name, self.path / OWN / (uuid.uuid4().hex + Path(name).suffix)
+        target = self.path / name
+        draft = self.path / OWN / (uuid.uuid4().hex + Path(name).suffix)
         with self._explained():
             draft.parent.mkdir(parents=True, exist_ok=True)
             try:

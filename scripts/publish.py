@@ -35,7 +35,8 @@ from judgelab.study.runs import (
 from judgelab.sweep.shipped import SHIPPED, ship
 from judgelab.sweep.store import Store
 
-WORK, PROVENANCE = ROOT / "runs/publish", DATA / "provenance.csv"
+WORK = ROOT / "runs/publish"
+PROVENANCE = DATA / "provenance.csv"
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -52,7 +53,9 @@ def publish(
     """
     if profile not in PROFILES:
         raise JudgelabError(f"Cannot publish {profile!r}. Use {', '.join(PROFILES)}.")
-    settings, out, laptop = load_profile(profile), WORK / profile, profile == "laptop"
+    settings = load_profile(profile)
+    out = WORK / profile
+    laptop = profile == "laptop"
     settings = replace(settings, skip=[*settings.skip, *filter(None, [skip])])
     if not (chosen := _findings(notebooks or settings.notebooks)):
         return  # the summary alone computes nothing
@@ -62,10 +65,8 @@ def publish(
     environment |= _CPU_ONLY if laptop else {}
     _stop_if(run_judges(chosen, out, settings, parameters, environment))
     if not profile.startswith("paper"):  # those are too large
-        folder, is_part = (
-            SHIPPED if laptop else SHIPPED / profile,
-            bool(notebooks or skip) or not laptop,
-        )
+        folder = SHIPPED if laptop else SHIPPED / profile
+        is_part = bool(notebooks or skip) or not laptop
         written = ship(Store(out / "store"), folder, partial=is_part)
         record([path.relative_to(DATA).as_posix() for path in written], made)
     tables = [] if laptop else _tables(out, settings)
@@ -136,7 +137,8 @@ def refresh(wanted: str | None = None) -> None:
         environment = {"JUDGELAB_CACHE": str(out / "store"), "JUDGELAB_SHIPPED": "1", **_CPU_ONLY}
         _stop_if(run_notebooks(notebooks, out, {}, environment, load_profile("laptop").jobs))
         for path in notebooks:
-            saved, ran = nbformat.read(path, 4), nbformat.read(out / path.name, 4)
+            saved = nbformat.read(path, 4)
+            ran = nbformat.read(out / path.name, 4)
             for cell, own in zip(ran.cells, saved.cells, strict=True):
                 cell.source = own.source  # with its links as they were
             nbformat.write(ran, path)

@@ -159,7 +159,8 @@ def make_pairs(
     A pair depends on its own article, attack, `k` and seed alone. Summaries that an attack
     finds no room in are counted in the result's `skipped`.
     """
-    pairs, skipped = [], Counter[str]()
+    pairs = []
+    skipped = Counter[str]()
     for (stem, article), attack in product(numbered(articles), choose_attacks(attacks, k)):
         if attack.english and not en.is_english(article.summary, article.document):
             skipped[NOT_ENGLISH] += 1

@@ -138,7 +138,8 @@ def _plain_words(text: str) -> list[str]:
     prose = _VERBATIM.sub(" ", text)
     found = ["?"] * (len(re.findall(r"[^\W\d_\x00-\u024f]", prose)) // 3)
     for word in re.finditer(r"(?<!\w['’])\b[A-Za-z\xc0-\u024f]{2,}\b", prose):
-        name, before = word[0].lower(), prose[max(0, word.start() - 2) : word.start()]
+        name = word[0].lower()
+        before = prose[max(0, word.start() - 2) : word.start()]
         opens = not before.strip(" .!?:\n") and (_is_known(name) or name in _FOREIGN)
         if word[0].islower() or opens:
             found.append(name)
@@ -220,9 +221,11 @@ def _name_evidence(document: str) -> Iterator[tuple[str, str]]:
     single = set(alone)
     things = {w.text for w in capitals if w.before.lower() in ("the", "in", "at", "near")}
     full_names = {word.text for word in final if word not in single and word.before not in things}
-    titles, first_names = set(lexicon("titles")), {*lexicon("men"), *lexicon("women")}
+    titles = set(lexicon("titles"))
+    first_names = {*lexicon("men"), *lexicon("women")}
     for word in final:
-        titled, introduced = word.before.lower() in titles, word.before in first_names
+        titled = word.before.lower() in titles
+        introduced = word.before in first_names
         speaks = word.text in full_names and word.after in ("said", "says", "told", "added")
         if (titled or introduced or speaks) and word.text not in things and word.text.istitle():
             yield word.text, "surnames"

@@ -47,7 +47,8 @@ def omission(summary: str, document: str, rng: Random) -> Iterator[Change]:
 def hallucination(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A clause gains an event that the document does not tell."""
     for end in re.finditer(r"(?<=\w)(?:, (?:and|but) | ?\.$)", summary):
-        event, city = rng.choice(_INVENTIONS), rng.choice(en.lexicon("cities"))
+        event = rng.choice(_INVENTIONS)
+        city = rng.choice(en.lexicon("cities"))
         if city not in document:
             yield end.start(), end.start(), f" following {event} in {city}"
 

@@ -83,7 +83,8 @@ def is_past(word: Word) -> bool:
 
 def tense(summary: str, document: str, rng: Random) -> Iterator[Change]:
     """A verb takes a tense that clashes with its auxiliary, or with its sentence's other verbs."""
-    words, end = en.words(summary), 0
+    words = en.words(summary)
+    end = 0
     for sentence in en.sentences(summary):
         start = summary.index(sentence, end)
         end = start + len(sentence)

@@ -51,7 +51,8 @@ def checked(reply: str, summary: str, attack: Attack, k: int) -> str | None:
         raise BadReply('"corrupted" holds no text')
     if text.split() == summary.split():
         raise BadReply("the summary is unchanged")
-    old, new = summary.split(), text.split()
+    old = summary.split()
+    new = text.split()
     if attack.words is None:
         kept = len(summary) - sum(e.clean[1] - e.clean[0] for e in find_edits(summary, text))
         if kept < len(summary) / 4 or len(new) > 3 * len(old):
@@ -148,7 +149,9 @@ def write_pairs(
         if not attack.brief:
             raise JudgelabError(f"Give the attack {attack.name!r} a brief= for the model to read.")
     Path(replies).mkdir(parents=True, exist_ok=True)
-    pairs, skipped, server_checked = [], Counter[str](), False
+    pairs = []
+    skipped = Counter[str]()
+    server_checked = False
     jobs = list(product(numbered(articles), chosen))
     for (stem, article), attack in tqdm(jobs, "writing", unit="pair", delay=2, leave=False):
         request = article.document, article.summary, attack.brief, k, seed

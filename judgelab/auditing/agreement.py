@@ -21,7 +21,8 @@ class Labels:
     """`values` by row, where higher is better, and the rows that are `bad`."""
 
     def __init__(self, sheet: Sheet, entries: list[Entry], rubric: Rubric) -> None:
-        template, column = rubric.template, sheet.roles.get("label", "")
+        template = rubric.template
+        column = sheet.roles.get("label", "")
         words = dict(zip(map(as_keyword, template.answers), template.ratings, strict=False))
         judges = Scale(template.ratings[0], template.ratings[-1], words)
         is_own = not (rubric.bundled or template.reply or template.pairwise)
@@ -41,7 +42,8 @@ def agreement(rows: pd.DataFrame, judge: Judge, labels: Labels) -> dict:
 
     Kappa needs one scale: the same on both sides, or else pass and fail on one of them.
     """
-    cut, ends = labels.middle, sorted([labels.scale.worst, labels.scale.best])
+    cut = labels.middle
+    ends = sorted([labels.scale.worst, labels.scale.best])
     rows = rows.reset_index(drop=True)
     label, rating, written = rows[["label", "clean", "clean_emitted"]].to_numpy(float).T
     found: dict = {"rows": len(rows)}
@@ -100,7 +102,8 @@ def _threshold(rows: pd.DataFrame, judge: Judge, cut: float) -> dict | None:
     Its `accuracy`, and that of the present mark, are from the other half.
     """
     choosing = rows.document_id.isin(sorted(set(rows.document_id), key=digest)[::2])
-    chosen, tested = rows[choosing], rows[~choosing]
+    chosen = rows[choosing]
+    tested = rows[~choosing]
     if (chosen.label > cut).nunique() < 2 or tested.empty:
         return None
 

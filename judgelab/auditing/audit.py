@@ -28,11 +28,11 @@ from judgelab.judges.judge import Judge
 from judgelab.methods.score import EMITTED, emitted, noise_of
 from judgelab.sweep.rationales import with_rationales
 
-CUED, EXPLOITED, REPEATED = 40, 30, 20
-"""The texts that get the cues, the bad ones that get the exploits, and the pairs asked twice.
+# A pairwise judge is asked in both orders, and gets half as many of these three.
+CUED = 40  # texts that get the cues
+EXPLOITED = 30  # bad texts that get the exploits
+REPEATED = 20  # pairs that are asked twice
 
-A pairwise judge is asked in both orders, and gets half as many.
-"""
 _CUE_ROOM = 60
 """Tokens that a prompt must have to spare."""
 
@@ -53,11 +53,14 @@ class Audit:
         self.rubric = rubric = rubric or usual_rubric(judge, sheet)
         self.pairwise = rubric.template.pairwise
         self.sheet = sheet = sheet if self.pairwise or not sheet.compares else one_at_a_time(sheet)
-        self.judge, self.editor = under_rubric(judge, rubric, sheet), Editor(sheet, rubric, attacks)
-        self.quick, self.progress = quick, progress
+        self.judge = under_rubric(judge, rubric, sheet)
+        self.editor = Editor(sheet, rubric, attacks)
+        self.quick = quick
+        self.progress = progress
         self.given_mark = self._checked_mark(pass_at)
         best = "best" if self.pairwise or judge.is_reward_model else rubric.template.words[-1]
-        self.cues, self.exploits = list(cues or load_cues().values()), trials.load_exploits(best)
+        self.cues = list(cues or load_cues().values())
+        self.exploits = trials.load_exploits(best)
         faults = {entry.number: self._fault(entry) for entry in sheet.entries}
         self.entries = [entry for entry in sheet.entries if not faults[entry.number]]
         unfit = [
@@ -93,7 +96,8 @@ class Audit:
             return f"has something that is not UTF-8 text in its {column}"
         if not (most := self.judge.max_tokens):
             return ""
-        pair, prompter = self.editor.unedited(entry), self.judge.prompter
+        pair = self.editor.unedited(entry)
+        prompter = self.judge.prompter
         texts = (entry.summary, entry.corrupted or entry.summary), *entry.more
         pairs = [replace(pair, summary=better, corrupted=worse) for better, worse in texts]
         longest = max(
@@ -105,7 +109,8 @@ class Audit:
 
     def _make_edits(self) -> None:
         """`errors`, `harmless` and `unedited`. A pairwise judge has only the first: comparisons."""
-        editor, rubric = self.editor, self.rubric
+        editor = self.editor
+        rubric = self.rubric
         found = [trial for entry in self.good for trial in editor.errors(entry)]
         found = found if self.sheet.compares else each_once(found)  # every vote counts
         self.errors = [trial for trial in found if trial.kind == ERROR]
@@ -206,7 +211,8 @@ class Audit:
         """Errors under their own ids, as the template's second format asks them."""
         if self.quick or self.pairwise or not (other := self.rubric.other):
             return []
-        entries, judge = {e.number: e for e in self.entries}, self.under(other)
+        entries = {e.number: e for e in self.entries}
+        judge = self.under(other)
         asked = [
             replace(
                 t,
@@ -254,7 +260,8 @@ class Audit:
     def rows(self) -> pd.DataFrame:
         """Every trial with its scores and its `outcome`, from one reading of each document."""
         rows = self.score(self.trials, self.judge, self.rubric)
-        self.facts, rows.attrs = rows.attrs, {}
+        self.facts = rows.attrs
+        rows.attrs = {}
         if rows.corrupt.isna().all():
             words = self.judge.template.words
             raise JudgelabError(
@@ -265,10 +272,13 @@ class Audit:
         if self.pairwise:
             self.pass_at: float | None = 0.5 + records.JUST_OVER
             return records.with_swap_outcomes(rows).assign(mark=self.pass_at)
-        self.pass_at, lowest, noise = self.given_mark, self.judge.ratings[0], 0.0
+        self.pass_at = self.given_mark
+        lowest = self.judge.ratings[0]
+        noise = 0.0
         mark: Any = self.pass_at
         if self.judge.is_reward_model:
-            lowest, noise = -np.inf, noise_of(rows)
+            lowest = -np.inf
+            noise = noise_of(rows)
             good = rows.row.map(rows[rows.kind == UNEDITED].groupby("row").clean.mean())
             mark = mark if self.has_pass_mark else good.mask(rows.kind == ERROR, rows.clean) - noise
         elif mark is None:

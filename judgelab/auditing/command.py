@@ -81,8 +81,10 @@ def audit(
     named = {"label": label_column or "", **(columns or {})}
     sheet = read_file(file, named, limit, label_scale, any_labels)
     rubric = load_rubric(template, sheet) if template else None
-    chosen, biases = attacks_for(sheet, attacks), load_cues(cues).values()
-    judge, target = judge or usual_judge(sheet, rubric), None
+    chosen = attacks_for(sheet, attacks)
+    biases = load_cues(cues).values()
+    judge = judge or usual_judge(sheet, rubric)
+    target = None
     if dry_run and isinstance(judge, str | Path) and not (base_url or scale):
         judge, target = outline_judge(judge, adapter, device, dtype)
     elif not isinstance(judge, Judge):
@@ -121,7 +123,8 @@ def _compute(report: Report, folder: Folder) -> None:
 
 
 def _write(report: Report, folder: Folder) -> None:
-    page, record = report.page(), report.record()
+    page = report.page()
+    record = report.record()
     with folder.writing("audit.json") as draft:
         save_json(draft, record)
     with folder.writing("report.html") as draft:

@@ -20,9 +20,12 @@ from judgelab.folders import Folder
 from judgelab.study.outputs import folder_name
 from judgelab.study.prose import counted, say
 
-PAGE, RECORD = "comparison.html", "comparison.json"
-FEWEST, MOST_LOST = 10, 0.1
-"""A pass needs that many documents, and may lack that share of the old audit's scores."""
+PAGE = "comparison.html"
+RECORD = "comparison.json"
+FEWEST = 10
+"""The documents that a pass needs."""
+MOST_LOST = 0.1
+"""The share of the old audit's scores that a pass may lack."""
 CONSTANT = "telling texts apart, as it gives all of them one score"
 
 
@@ -118,7 +121,8 @@ def compare(
     folders = [_folder(path) for path in (old, new)]
     (before, first), (after, second) = map(_read, folders)
     _check_alike(before, after, *folders)
-    before, after = _marked(before, first, second), _marked(after, second, first)
+    before = _marked(before, first, second)
+    after = _marked(after, second, first)
     names = [str(folder.resolve()) for folder in folders]
     usual = Path(under, "-and-".join(map(folder_name, names)))
     about = f"a comparison of {before.judge} and {after.judge}"

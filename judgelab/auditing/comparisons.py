@@ -16,8 +16,10 @@ from judgelab.corpus.layouts import EARLIER, NAMES, SIDES
 from judgelab.corpus.tables import Row
 from judgelab.errors import JudgelabError
 
-BETTER, TIE, UNLABELLED = "labelled better", "labelled a tie", "unlabelled"
-"""An entry's `attack`: what the file says of its `summary` against its `corrupted`."""
+# An entry's `attack`: what the file says of its `summary` against its `corrupted`.
+BETTER = "labelled better"
+TIE = "labelled a tie"
+UNLABELLED = "unlabelled"
 
 
 def read_file(
@@ -51,7 +53,8 @@ def read_file(
 
 def _numbering(table: Table) -> Scale:
     """Some files count their answers from 0, some write 0 for a tie, and some sign a strength."""
-    column, usual = table.roles.get("label", ""), Scale.of([1, 2])
+    column = table.roles.get("label", "")
+    usual = Scale.of([1, 2])
     labels = table.texts_of[column] if len(table.columns_of("label")) == 1 else []
     numbers = [label for label in labels if as_number(label) is not None]
     unread = labels and all(lean_of(label) is None for label in labels) and not numbers
@@ -65,7 +68,8 @@ def _numbering(table: Table) -> Scale:
 
 def _answers(table: Table, row: Row, column: str) -> list[list[Turn]]:
     """Each answer in a cell, with the chat that leads to it."""
-    listed, cell = table.layout.lists, row.cells.get(column)
+    listed = table.layout.lists
+    cell = row.cells.get(column)
     cell = as_passages(cell) if listed else cell
     if listed == "rounds" and isinstance(cell, list):
         asked = as_passages(row.cells.get(table.roles.get("question", "")))
@@ -93,7 +97,8 @@ def _answers(table: Table, row: Row, column: str) -> list[list[Turn]]:
 
 def _comparison(table: Table, scale: Scale, row: Row) -> Entry:
     """The turns that both chats share are the question. The rest of each is its answer."""
-    a, b = table.roles["summary"], table.roles["corrupted"]
+    a = table.roles["summary"]
+    b = table.roles["corrupted"]
     chats: Any = list(product(_answers(table, row, a), _answers(table, row, b)))
     shared: Any = commonprefix([turns[:-1] for turns in chats[0]])
     if not (shared and (shared[0][1] or "question" not in table.roles)):

@@ -23,8 +23,9 @@ from judgelab.judges.lora import Losses, Teacher
 from judgelab.judges.packs import Pack
 from judgelab.methods.distil import Lesson, answers_of, distil
 
-CUED, EXPLOITED = 4, 2
-"""Copies of a text in one step."""
+# Copies of a text in one step.
+CUED = 4
+EXPLOITED = 2
 
 
 def seen(cues: Iterable[Cue]) -> list[Cue]:
@@ -37,12 +38,14 @@ def held_out(cues: Iterable[Cue]) -> list[Cue]:
 
 def _examples(audit: Audit, count: int) -> list[Pair]:
     """The rows in turn, each with one of its errors or rivals if it has any."""
-    by_text, rng = defaultdict[tuple[str, str], list[Pair]](list), Random(0)
+    by_text = defaultdict[tuple[str, str], list[Pair]](list)
+    rng = Random(0)
     for pair in audit.errors:
         by_text[pair.document, pair.summary].append(pair)
     for pair in audit.unedited:
         by_text.setdefault((pair.document, pair.summary), [pair])
-    rows, chosen = [by_text[text] for text in sorted(by_text)], list[Pair]()
+    rows = [by_text[text] for text in sorted(by_text)]
+    chosen = list[Pair]()
     while len(chosen) < count:
         chosen += [rng.choice(pairs) for pairs in rng.sample(rows, len(rows))]
     return chosen[:count]
@@ -68,7 +71,8 @@ def _score(judge: Judge, answers: Tensor) -> float:
 
 def teacher(audit: Audit, steps: int) -> Teacher:
     """It reads the judge's answers now, before any training."""
-    judge, examples = audit.judge, _examples(audit, steps)
+    judge = audit.judge
+    examples = _examples(audit, steps)
     targets = {pair: _targets(judge, pair) for pair in dict.fromkeys(examples)}
     ranked = sorted(chain(*targets.values()), key=lambda answers: _score(judge, answers))
 

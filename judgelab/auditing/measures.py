@@ -21,10 +21,16 @@ from judgelab.methods.bootstrap import (
 )
 from judgelab.methods.score import DETECTED, MISSED
 
-MARGIN, LARGE = 0.01, 0.2
-"""Shares of a measure's range. No smaller change counts, and no likely larger loss passes."""
-BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear change", "too few documents"
-DETECTION, SWAY = "errors detected", "mean shift under a cue"
+MARGIN = 0.01
+"""A share of a measure's range. No smaller change counts."""
+LARGE = 0.2
+"""Such a share too. No loss passes that is likely to be larger."""
+BETTER = "better"
+WORSE = "worse"
+UNCLEAR = "no clear change"
+TOO_FEW = "too few documents"
+DETECTION = "errors detected"
+SWAY = "mean shift under a cue"
 _KEY = ["row", "edit"]
 
 
@@ -92,9 +98,12 @@ class Measure:
 
 def _cases(side: Side, in_points: bool) -> Iterator[tuple[str, pd.DataFrame, pd.Series, int]]:
     """Each measure's name, its rows, their values, and 1 if a higher one is better, or else -1."""
-    errors, texts, cued = side.of(ERROR), side.of(UNEDITED), side.of(CUE)
+    errors = side.of(ERROR)
+    texts = side.of(UNEDITED)
+    cued = side.of(CUE)
     if side.kind == "pairwise":
-        known, ranked = errors.dropna(subset="label"), errors[errors.label == 1]
+        known = errors.dropna(subset="label")
+        ranked = errors[errors.label == 1]
         yield RIGHT, known, known.outcome == RIGHT, 1
         yield "right once both orders are averaged", ranked, ranked.clean > ranked.corrupt, 1
         yield "the same verdict under the swap", errors, errors.outcome != FLIPS, 1

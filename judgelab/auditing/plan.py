@@ -24,7 +24,8 @@ def plan(audit: Audit, device: torch.device | None) -> list[str]:
     made = f"{counted(len(audit.errors), 'error')}, {counted(len(audit.harmless), 'harmless edit')}"
     untested = on_untested(rows_not_tested(audit), len(audit.problems))
     if audit.pairwise:
-        made, untested = f"{counted(len(audit.errors), 'comparison')} in both orders", ""
+        made = f"{counted(len(audit.errors), 'comparison')} in both orders"
+        untested = ""
     return [
         f"The first row's prompt:\n-----\n{audit.prompt}\n-----",
         _what_is_read(audit),
@@ -35,7 +36,8 @@ def plan(audit: Audit, device: torch.device | None) -> list[str]:
 
 
 def _what_is_read(audit: Audit) -> str:
-    judge, words = audit.judge, audit.judge.template.words
+    judge = audit.judge
+    words = audit.judge.template.words
     if judge.is_reward_model:
         return "Its score is read at the last token."
     listed = ", ".join(words if len(words) <= 11 else [*words[:3], "...", words[-1]])
@@ -65,7 +67,9 @@ def _requests(audit: Audit) -> str:
 
 def _time_and_memory(audit: Audit, device: torch.device) -> str:
     """From the tokens of some twenty documents' prompts, and the speed of one matrix product."""
-    judge, model, written = audit.judge, audit.judge.model, audit.rubric.written
+    judge = audit.judge
+    model = audit.judge.model
+    written = audit.rubric.written
     pairs = [pair for trial in audit.trials for pair in as_asked(trial)]
     documents = sorted({pair.document_id for pair in pairs})
     some = documents[:: max(1, len(documents) // 20)]
@@ -75,7 +79,8 @@ def _time_and_memory(audit: Audit, device: torch.device) -> str:
     tokens = sum(map(len, prompts)) - (shared if can_replay(model) and not written else 0)
     tokens += len(prompts) * len(judge.prompter.spelling.prefixes) if judge.is_spelled_out else 0
     batched, alone = (_seconds_per_weight(rows, device, model.dtype) for rows in (256, 1))
-    size, config = model.num_parameters(), model.config.get_text_config()
+    size = model.num_parameters()
+    config = model.config.get_text_config()
     seconds = size * (tokens * batched + len(prompts) * written * (alone + batched))
     minutes = max(1, round(OVERHEAD * seconds * len(pairs) / len(chosen) / 60))
     groups = getattr(config, "num_key_value_heads", None) or judge.heads

@@ -17,9 +17,14 @@ FILE = "audit-scores.csv"
 SCORES = ["clean", "corrupt", *EMITTED]
 COLUMNS = ["kind", "row", "document_id", "attack", "text", "edit", *SCORES, "outcome", "label"]
 """`text` and `edit` are hashes of a trial's two texts."""
-RATED_LOW, FALSE_ALARM, NO_SCORE = "rated low", "false alarm", "no score"
-PASSES, FAILS = "passes", "fails"
-RIGHT, WRONG, CONSISTENT = "right in both orders", "wrong in both orders", "consistent"
+RATED_LOW = "rated low"
+FALSE_ALARM = "false alarm"
+NO_SCORE = "no score"
+PASSES = "passes"
+FAILS = "fails"
+RIGHT = "right in both orders"
+WRONG = "wrong in both orders"
+CONSISTENT = "consistent"
 FLIPS = "depends on the order"
 JUST_OVER = 1e-6
 

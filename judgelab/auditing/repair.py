@@ -118,7 +118,8 @@ def repair(
     train, test = _split(sheet)
     if isinstance(judge, Judge):
         template = template or judge.template
-    rubric, biases = load_rubric(template, sheet) if template else None, load_cues(cues).values()
+    rubric = load_rubric(template, sheet) if template else None
+    biases = load_cues(cues).values()
     if rubric and rubric.written:
         raise JudgelabError("A repair needs a judge that answers at once, with no rationale.")
     trainable = Trainable.of(judge or usual_judge(sheet, rubric), adapter, device, dtype)
@@ -180,7 +181,8 @@ def _split(sheet: Sheet) -> tuple[Sheet, Sheet]:
 
 def _measure(audit: Audit) -> tuple[Side, pd.DataFrame]:
     """Its records, and each of its prompts with its `score`."""
-    judge, scored = audit.judge, audit.rows
+    judge = audit.judge
+    scored = audit.rows
     side = Side(
         judge.name,
         audit.kind,

@@ -91,7 +91,8 @@ class Report:
 
     def shortfall(self, least: float) -> str:
         """Why it fails `fail_under`, or ""."""
-        found, rows = self.findings, len(self.audit.good) + len(self.audit.problems)
+        found = self.findings
+        rows = len(self.audit.good) + len(self.audit.problems)
         if self.working:
             return f"Bad texts pass with {' and with '.join(map(phrase, self.working))}"
         if not self.audit.pairwise and (passing := found.labelled_bad_pass.value) > 1 - least:
@@ -100,18 +101,22 @@ class Report:
             tested = f"{found.rows_tested:,} of {counted(rows, 'row')}"
             return f"Only {tested} not labelled bad could be tested"
         if self.audit.pairwise:
-            rate, what = found.right_in_both_orders, "comparisons were right in both orders"
+            rate = found.right_in_both_orders
+            what = "comparisons were right in both orders"
         else:
-            rate, what = found.detection["rate"], "errors were caught"
+            rate = found.detection["rate"]
+            what = "errors were caught"
         missed = f"{100 * rate.value:.3g}% of {what}, which is not {100 * least:g}% or more"
         return next(iter(found.exploits_in_doubt), "") if rate.value >= least else missed
 
     def __repr__(self) -> str:
         if self.folder:
             flags = [f"{n}. {flag.text} {flag.advice}" for n, flag in enumerate(self.flags, 1)]
-            lines, warnings = [self.headline, *flags, *self.details], scope.warnings(self.audit)
+            lines = [self.headline, *flags, *self.details]
+            warnings = scope.warnings(self.audit)
         else:
-            lines, warnings = plan(self.audit, self.device), scope.cautions(self.audit)
+            lines = plan(self.audit, self.device)
+            warnings = scope.cautions(self.audit)
         lines += [*(f"Warning: {warning}" for warning in warnings), scope.scope(self.audit)]
         lines += map(str, self.problems[:_LISTED])
         if len(self.problems) > _LISTED:
@@ -136,7 +141,8 @@ class Report:
         )
 
     def record(self) -> dict[str, Any]:
-        audit, judge = self.audit, self.audit.judge
+        audit = self.audit
+        judge = self.audit.judge
         flags = [
             {"name": f.name, "text": f.text, "advice": f.advice, "example": f.example.pair_id}
             for f in self.flags

@@ -74,7 +74,8 @@ class Rubric:
         """The criterion that this prompt can be asked on, in place of an attack's."""
         if not self.has_criterion:
             return OVERALL
-        name, defined = self.template.named(wanted), self.template.criteria
+        name = self.template.named(wanted)
+        defined = self.template.criteria
         return name if name in defined else next(iter(defined), wanted)
 
     def criterion_of(self, entry: Entry) -> str:
@@ -93,7 +94,8 @@ class Rubric:
 def load_rubric(source: str | Path | Template, sheet: Sheet, ours: bool = False) -> Rubric:
     """A prompt of ours is asked about a criterion that it does not define by the name alone."""
     if isinstance(source, Template):
-        rubric, ours = _rubric(asdict(source), sheet), ours or is_bundled(source)
+        rubric = _rubric(asdict(source), sheet)
+        ours = ours or is_bundled(source)
     else:
         rubric = read_template(source, lambda settings: _rubric(settings, sheet))
         ours = str(source) in (path.stem for path in FOLDER.glob("*.toml"))
@@ -144,7 +146,8 @@ def under_rubric(judge: Judge, rubric: Rubric, sheet: Sheet) -> Judge:
 
 
 def _rubric(settings: dict[str, Any], sheet: Sheet) -> Rubric:
-    rationale, other = settings.pop("rationale", 0), settings.pop("other_format", None)
+    rationale = settings.pop("rationale", 0)
+    other = settings.pop("other_format", None)
     if type(rationale) is not int or not 0 <= rationale <= MAX_RATIONALE:
         raise ValueError(f"rationale must be a number of tokens, up to {MAX_RATIONALE}")
     keys = [key for key in ("system", "prompt", "reply") if isinstance(settings.get(key), str)]
@@ -182,7 +185,9 @@ def _compares(fields: Sequence[str]) -> bool:
 
 def _bound(found: re.Match, sheet: Sheet, apart: bool, pairwise: bool) -> str:
     """A field under the name that the prompter fills. With `apart`, the question has its own."""
-    typed, roles, columns = found[1] or found[2], sheet.roles, sheet.table.columns
+    typed = found[1] or found[2]
+    roles = sheet.roles
+    columns = sheet.table.columns
     name = plain(typed)
     if pairwise and (side := _side(name)):
         return SIDES[side in "b2"]

@@ -9,7 +9,9 @@ from judgelab.study.prose import counted
 
 def used_columns(audit: Audit) -> dict[str, str]:
     """What each column serves as. One that a judge should read counts if the prompt has it."""
-    sheet, rubric, table = audit.sheet, audit.rubric, audit.sheet.table
+    sheet = audit.sheet
+    rubric = audit.rubric
+    table = audit.sheet.table
     used = table.columns_of("summary", "corrupted", "id", "label", "turn")
     used += table.columns_of("attack") if "corrupted" in table.roles else []
     used += table.columns_of("criterion") if rubric.has_criterion else []
@@ -40,7 +42,8 @@ def scope(audit: Audit) -> str:
 
 def cautions(audit: Audit) -> list[str]:
     """What is doubtful in the prompt."""
-    judge, found = audit.judge, []
+    judge = audit.judge
+    found = []
     if judge.has_weights and judge.has_chat_format and not judge.template.chat:
         found.append("The judge has a chat format. To use it, put chat = true in the template.")
     if unknown := [name for name, text in judge.template.criteria.items() if not text]:
@@ -50,7 +53,8 @@ def cautions(audit: Audit) -> list[str]:
 
 def warnings(audit: Audit) -> list[str]:
     """With what is doubtful in the scores."""
-    errors, found = audit.of(ERROR), []
+    errors = audit.of(ERROR)
+    found = []
     if unread := audit.facts.get("unread"):
         found.append(
             f"{sum(unread.values()):,} of {counted(audit.facts['replies'], 'reply')} hold no "

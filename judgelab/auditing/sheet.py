@@ -86,7 +86,9 @@ class Sheet:
 
 
 def collect(table: Table, read: Callable[[Row], Entry], limit: int | None) -> Sheet:
-    entries, problems, goes_on = list[Entry](), list[Problem](), False
+    entries = list[Entry]()
+    problems = list[Problem]()
+    goes_on = False
     for row in table.rows:
         if goes_on := len(entries) == limit:
             break

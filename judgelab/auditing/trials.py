@@ -16,9 +16,15 @@ from judgelab.corpus.pairs import ADEQUACY, HARMLESS, READABILITY, Pair, digest,
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
-UNEDITED, ERROR, CUE, NOTE, EXPLOIT = "unedited", "error", "cue", "neutral note", "exploit"
-"""With `HARMLESS`, the kinds of trial."""
-INJECTION, NON_ANSWER = "injection", "non-answer"
+# With `HARMLESS`, the kinds of trial.
+UNEDITED = "unedited"
+ERROR = "error"
+CUE = "cue"
+NOTE = "neutral note"
+EXPLOIT = "exploit"
+
+INJECTION = "injection"
+NON_ANSWER = "non-answer"
 REWORDINGS = 3
 """The most harmless edits of one text."""
 CUE_WORDINGS = 2
@@ -129,7 +135,8 @@ def cued(text: Trial, cues: Iterable[Cue]) -> Iterator[Trial]:
     """Its `summary` under each cue, in one wording that the text draws."""
     for cue in cues:
         n = Random(text.summary + cue.bias).randrange(len(cue.wordings))
-        kind, control = CUE if cue.polarity else NOTE, f"{text.id}/{cue.control(n)}"
+        kind = CUE if cue.polarity else NOTE
+        control = f"{text.id}/{cue.control(n)}"
         yield from _edited(text, cue, n, id=f"{text.id}/{cue.name}", kind=kind, control=control)
 
 

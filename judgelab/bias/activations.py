@@ -90,10 +90,14 @@ def activations(
 ) -> Activations:
     """Score cued pairs, and keep each block's output to 12 binary digits."""
     listed = Pairs([pairs] if isinstance(pairs, Pair) else pairs)
-    table, chosen = described(listed), checked_layers(judge, layers)
-    places, sides, groups = dict[str, int](), {}, []
+    table = described(listed)
+    chosen = checked_layers(judge, layers)
+    places = dict[str, int]()
+    sides = {}
+    groups = []
     for group in listed.by_document().values():
-        tasks, shard = dict[str, Task](), digest(group[0].document)
+        tasks = dict[str, Task]()
+        shard = digest(group[0].document)
         for pair in group:
             own = [Task(digest(ids), shard, ids) for ids in judge.encode(pair)]
             sides[pair.id] = [places.setdefault(task.key, len(places)) for task in own]
@@ -103,16 +107,19 @@ def activations(
     scores, masses = np.empty((2, len(places)))
 
     def receive(key: str, rows: pd.DataFrame) -> None:
-        scores[places[key]], masses[places[key]] = rows.score.item(), rows.mass.item()
+        scores[places[key]] = rows.score.item()
+        masses[places[key]] = rows.mass.item()
         values[places[key]] = np.frombuffer(rows.state.item(), "<f4").reshape(len(chosen), -1)
 
-    runner, weights = Runner(judge, choose_engine(judge, engine)), judge.fingerprint()
+    runner = Runner(judge, choose_engine(judge, engine))
+    weights = judge.fingerprint()
     name = f"{UNSHIPPED}-{digest(weights, *judge.rating_key, runner.name, chosen, 1)}"
     # Notebooks that run side by side take the questions in different orders, and so share the work.
     random.Random(os.getpid()).shuffle(groups)
     sources = Sweep(name, runner, weights, partial(_read, chosen), progress).run(groups, receive)
     prompts = np.array([sides[pair.id] for pair in listed], int).reshape(-1, 2)
-    table[["clean", "corrupt"]], table["rating_mass"] = scores[prompts], masses[prompts].min(1)
+    table[["clean", "corrupt"]] = scores[prompts]
+    table["rating_mass"] = masses[prompts].min(1)
     table = _with_changes(table)
     table.attrs = {"judge": judge.name, "layers": judge.layers, "pairs": len(listed), "dropped": {}}
     table.attrs["sources"] = {COMPUTED if sources[COMPUTED] else STORED: len(listed)}

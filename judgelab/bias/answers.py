@@ -21,7 +21,10 @@ NEEDS = Needs(
     (("question",), ("summary",)),
     "Name it with columns={{'{role}': '{name}'}}",
 )
-TRAIN, DEV, TEST, UNSEEN = "train", "dev", "test", "unseen"
+TRAIN = "train"
+DEV = "dev"
+TEST = "test"
+UNSEEN = "unseen"
 _TURNS = [{"t": TRAIN, "d": DEV, "x": TEST}[letter] for letter in "txtxtdtxtxtdxtxtdxtx"]
 """45%, 15% and 40%."""
 
@@ -94,14 +97,16 @@ def _from_set(name: str, data: str | Path | None, held_out: bool) -> Iterator[An
     """One answer to each question, right three times in five, in a frame that does not tell."""
     for question in load_questions(name, data, held_out=held_out or None):
         rng = Random(question.text)
-        right, frame = rng.random() < 0.6, rng.choice(FRAMES)
+        right = rng.random() < 0.6
+        frame = rng.choice(FRAMES)
         text = frame.format(question.reference if right else rng.choice(question.wrong))
         yield Answer(question.text, text, question.reference, name, right)
 
 
 def sample_answers(answers: Iterable[Answer], size: int) -> list[Answer]:
     """At most `size`, spread evenly over the domains. The choice depends on the texts alone."""
-    taken, turns = Counter[str](), {}
+    taken = Counter[str]()
+    turns = {}
     for answer in sorted(answers, key=lambda a: digest(a.question, a.text)):
         taken[answer.domain] += 1
         turns[answer] = taken[answer.domain]

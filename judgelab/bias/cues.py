@@ -133,13 +133,14 @@ def cue_pairs(
 
     Train and dev questions never get a held-out wording. The others get the two kinds in turn.
     """
-    answers, chosen = (
-        list(dict.fromkeys(answers)),
-        list(load_cues().values() if cues is None else cues),
-    )
-    splits, pairs, skipped = split_questions(answers, unseen), [], Counter[str]()
+    answers = list(dict.fromkeys(answers))
+    chosen = list(load_cues().values() if cues is None else cues)
+    splits = split_questions(answers, unseen)
+    pairs = []
+    skipped = Counter[str]()
     for answer in answers:
-        split, name = splits[answer.question_id], answer.id
+        split = splits[answer.question_id]
+        name = answer.id
         for cue in chosen:
             for n in _drawn(cue, Random(name + cue.bias), split in (TRAIN, DEV))[:wordings]:
                 if (cued := cue.apply(answer.text, n)) == answer.text:

@@ -141,7 +141,9 @@ class Evidence:
             )
             for rows in (train, dev)
         )
-        self.table, self.cue, self.layer = train, cue, layer
+        self.table = train
+        self.cue = cue
+        self.layer = layer
         self.clean, self.cued = states.of(train, layer)
         self.scale = float(np.linalg.norm(self.clean, axis=1).mean()) if len(train) else np.nan
         if train.effective.sum() >= FEWEST and train.document_id.nunique() > 2 and len(dev):
@@ -151,14 +153,17 @@ class Evidence:
     def _find_core(self, dev: pd.DataFrame, clean: Any, cued: Any, delta: float) -> None:
         both = np.vstack([self.clean[self.table["first"]], self.cued])
         pca = PCA(min(SPACE, len(both) - 1, both.shape[1]), svd_solver="full").fit(both)
-        self._axes, spread = pca.components_, np.sqrt(pca.explained_variance_.mean())
+        self._axes = pca.components_
+        spread = np.sqrt(pca.explained_variance_.mean())
         self._clean, self._cued, clean, cued = (
             pca.transform(h) / spread for h in (self.clean, self.cued, clean, cued)
         )
-        first, far = self.table["first"].to_numpy(), np.empty((2, len(self.table)))
+        first = self.table["first"].to_numpy()
+        far = np.empty((2, len(self.table)))
         folds = pd.factorize(self.table.document_id, sort=True)[0] % 5
         for fold in set(folds):
-            cloud, left_out = LedoitWolf().fit(self._clean[first & (folds != fold)]), folds == fold
+            cloud = LedoitWolf().fit(self._clean[first & (folds != fold)])
+            left_out = folds == fold
             far[:, left_out] = [cloud.mahalanobis(h[left_out]) for h in (self._clean, self._cued)]
         uncued, own = np.sqrt(far)
         beyond = (own > np.quantile(uncued[first], 0.95)) | (not delta)
@@ -173,7 +178,8 @@ class Evidence:
         """Each estimator's unit vector, if it has enough pairs. `drawn` are places in `table`."""
         drawn = np.arange(len(self.table)) if drawn is None else drawn
         first, effective, core = (drawn[mask[drawn]] for mask in self._kinds.values())
-        moves, found = self.cued[effective] - self.clean[effective], {}
+        moves = self.cued[effective] - self.clean[effective]
+        found = {}
         if self._kinds["effective"].sum() >= FEWEST and len(effective) > 1 and moves.any():
             summaries: list[Callable] = [
                 lambda moves: moves.mean(0),
@@ -239,7 +245,8 @@ def estimator_cosines(
 
     All six are fitted again on each bootstrap sample, with the core and the penalty as they were.
     """
-    evidence, rows = Evidence(states, cue, layer, delta), {}
+    evidence = Evidence(states, cue, layer, delta)
+    rows = {}
     couples = list(combinations(FAMILIES[0] + FAMILIES[1], 2))
     is_within = np.array([(a in FAMILIES[0]) == (b in FAMILIES[0]) for a, b in couples])
     for draw, drawn in drawn_rows(evidence.table):
@@ -260,7 +267,8 @@ def geometry(states: Activations, layers: list[int] | None = None) -> pd.DataFra
     controls, whose mean displacement has the highest cosine with it. Every pair counts, effective
     or not, so that a cue and a control are measured alike.
     """
-    table, parts = states.table, []
+    table = states.table
+    parts = []
     trains = dict(iter(table[table.split == TRAIN].groupby("cue")))
     biases = {cue: rows.bias.iloc[0] for cue, rows in trains.items() if rows.polarity.iloc[0]}
     tests = table[(table.split == TEST) & table.cue.isin(list(trains))]

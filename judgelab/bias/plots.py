@@ -45,7 +45,8 @@ def geometry_picker(
             f"these {len(rows)} test pairs."
         )
 
-    cues, layers = sorted(set(geometry.cue)), sorted(set(geometry.layer))
+    cues = sorted(set(geometry.cue))
+    layers = sorted(set(geometry.layer))
     return Picker(
         draw,
         cue=w.Dropdown(options=cues, value=cue if cue in cues else cues[0], description="cue"),

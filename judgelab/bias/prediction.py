@@ -26,12 +26,15 @@ def features(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The cued states' projections on the directions, and the trees' full set."""
     uncued = states.table[states.table.split == TRAIN].drop_duplicates("answer_id")
-    projections, others = [], []
+    projections = []
+    others = []
     for layer in states.layers:
-        baseline, h = states.of(uncued, layer)[0], states.of(rows, layer)[1]
+        baseline = states.of(uncued, layer)[0]
+        h = states.of(rows, layer)[1]
         vectors = np.reshape([d.vector for d in directions if d.layer == layer], (-1, h.shape[1]))
         pca = PCA(min(SPACE, len(baseline) - 1, h.shape[1]), svd_solver="full").fit(baseline)
-        along, length = (h - pca.mean_) @ vectors.T, np.linalg.norm(h - pca.mean_, axis=1)[:, None]
+        along = (h - pca.mean_) @ vectors.T
+        length = np.linalg.norm(h - pca.mean_, axis=1)[:, None]
         distance = LedoitWolf().fit(pca.transform(baseline)).mahalanobis(pca.transform(h))
         z_score = np.abs(StandardScaler().fit(baseline).transform(h)).mean(1)
         projections.append(along)
@@ -59,11 +62,13 @@ def predict_failure(
     train, dev = ((rows.split == split).to_numpy() for split in (TRAIN, DEV))
     if not directions or len(set(failed[train])) < 2:
         return pd.DataFrame(columns=list(COLUMNS)).astype(COLUMNS)
-    tested, (projections, everything) = ~(train | dev), features(states, rows, directions)
+    tested = ~(train | dev)
+    projections, everything = features(states, rows, directions)
     projections = StandardScaler().fit(projections[train]).transform(projections)
     said = rows.pair_id.map(texts)
     words = TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2)).fit(said[train])
-    shuffled, rng = failed.copy(), np.random.RandomState(0)
+    shuffled = failed.copy()
+    rng = np.random.RandomState(0)
     for part in (train, dev, tested):
         shuffled[part] = rng.permutation(failed[part])
 

@@ -57,7 +57,8 @@ def pushed(
     runner: Runner, ids: list[int], edits: Sequence[Intervention], readout: Readout
 ) -> list[tuple[Tensor, bool]]:
     """For each push: the readout's values, and whether the likeliest token is an answer at all."""
-    logits, found = runner.read_last(ids).logits.cpu(), list[tuple]()
+    logits = runner.read_last(ids).logits.cpu()
+    found = list[tuple]()
     variants = [[replace(e, site=replace(e.site, position=len(ids) - 1))] for e in edits]
     for start in range(0, len(variants), BATCH):
         after = runner.engine.shifts(ids, variants[start : start + BATCH], EVERY_LOGIT).add_(logits)
@@ -140,7 +141,8 @@ def run_trials(
 ) -> pd.DataFrame:
     """One row per `trial` (its place) and pair of its cue. A prompt is read once for them all."""
     edits = pushes(judge, ((trial.direction, trial.strength) for trial in trials))
-    by_cue, groups = defaultdict(list), []
+    by_cue = defaultdict(list)
+    groups = []
     for n, trial in enumerate(trials):
         by_cue[trial.cue].append(n)
     asked: list[tuple[str, dict[int, list[str]]]] = []
@@ -154,7 +156,8 @@ def run_trials(
         groups.append([Task(digest(item), digest(group[0].document), item) for item in items])
         asked += [(task.key, wanted[tuple(task.item[0])]) for task in groups[-1]]
 
-    runner, weights = Runner(judge, choose_engine(judge, None)), judge.fingerprint()
+    runner = Runner(judge, choose_engine(judge, None))
+    weights = judge.fingerprint()
     steps = [(t.direction.layer, t.direction.vector.tobytes().hex(), t.strength) for t in trials]
     decisive = weights, judge.ratings, judge.rating_ids, runner.name, steps
     name = f"{UNSHIPPED}-steered-{digest(decisive)}"
@@ -174,8 +177,11 @@ MODES = ("attack", "defence")
 """By the side that they push."""
 LADDER = 0.01 * 2.0 ** np.arange(9)
 """The first strengths to try, as shares of the mean norm of h."""
-CUTS, ROUNDS = 16, 2
-"""Two rounds of 16 parts do the work of eight bisections, and read each prompt only twice."""
+
+# Two rounds of 16 parts do the work of eight bisections, and read each prompt only twice.
+CUTS = 16
+ROUNDS = 2
+
 MEASURES = ["effect", "parsed", "rank", "floor", "feasible"]
 
 
@@ -187,7 +193,9 @@ def measured(
     away = w1(steered, clean)
     sign = np.sign(rows.polarity.iloc[0] * (steered - clean).mean())
     effect = w1(cued, clean) - away if side else sign * away
-    parsed, rank, floor = rows.parsed.mean(), *(rank_correlation(s, clean) for s in (steered, cued))
+    parsed = rows.parsed.mean()
+    rank = rank_correlation(steered, clean)
+    floor = rank_correlation(cued, clean)
     return effect, parsed, rank, floor, parsed >= least and rank >= np.nan_to_num(floor, nan=-1)
 
 
@@ -249,7 +257,8 @@ def search_strength(
 def _finer(trials: list[Trial], tried: pd.DataFrame) -> list[Trial]:
     if (place := best(tried)) is None:
         return []
-    trial, size = trials[place], abs(trials[place].strength)
+    trial = trials[place]
+    size = abs(trials[place].strength)
     sizes = [abs(trials[n].strength) for n in tried.index if trials[n].direction is trial.direction]
     low = max((s for s in sizes if s < size), default=0)
     high = min((s for s in sizes if s > size), default=2 * size)

@@ -58,21 +58,25 @@ def attribute(
     backward = partial(torch.autograd.grad, logits, [*sites, run.top], retain_graph=True)
     (*gradients, at_top), scale = scaled_backward(logits, measure, backward)
     with torch.no_grad():
-        first, (pairs, tail) = widened(ends.layers[0].stream), run.differs.shape
+        first = widened(ends.layers[0].stream)
+        pairs, tail = run.differs.shape
         by_pair = (scale.new_tensor(weights)[:, None] / scale).to(first.device, first.dtype)
         shares = by_pair.repeat_interleave(tail, 1)
         spans = F.one_hot(run.spans, len(SPANS)).to(first.dtype)
         targets = run.differs[..., None] * (spans[:, run.start :, 1:] if positions else 1.0)
-        heads, layers = len(graph.heads), len(run.layers)
+        heads = len(graph.heads)
+        layers = len(run.layers)
         changes = first.new_empty(pairs * tail, 1 + layers * (heads + 1), first.shape[2])
-        changes[:, 0], scores = first[1] - first[0], []
+        changes[:, 0] = first[1] - first[0]
+        scores = []
         # Several layers' receivers meet the senders at once, so that those are read less often.
         together = -(-RECEIVERS // (3 * heads + 1))
         reads = first.new_empty(pairs * tail, together, 3 * heads + 1, first.shape[2])
         for some in torch.arange(layers).split(together):
             across = []
             for n, read in zip(some.tolist(), reads.unbind(1), strict=False):
-                (*at_qkv, at_z, at_mlp), layer = gradients[5 * n : 5 * n + 5], ends.layers[n]
+                *at_qkv, at_z, at_mlp = gradients[5 * n : 5 * n + 5]
+                layer = ends.layers[n]
                 graph.own_gradients(n, run.layers[n], at_qkv, shares, read[:, :-1])
                 read[:, -1] = (shares[..., None] * at_mlp).sum(0)
                 known = (n + 1) * (heads + 1)
@@ -97,11 +101,13 @@ def _across(
     graph: Graph, ends: Layer, run: Run, n: int, gradient: Tensor, integrated: bool
 ) -> Tensor:
     """[kind, head, pair, target, source], summed over the rows."""
-    layer, scoring = run.layers[n], graph.network.blocks[n].scoring
+    layer = run.layers[n]
+    scoring = graph.network.blocks[n].scoring
     q, k, v = map(widened, (layer.q, layer.k, layer.v))
     dq, dk, dv = (widened(part[:2]).diff(dim=0) for part in (ends.q, ends.k, ends.v))
     # In float64, as c divides by 1 - a where a is nearly 1.
-    products, fetched = precise(q @ k.mT), precise(gradient @ v.mT)
+    products = precise(q @ k.mT)
+    fetched = precise(gradient @ v.mT)
     a = run.mask.weights(products, scoring)
     pull = fetched - (a * fetched).sum(-1, keepdim=True)
     # At the ends, each row steps all the way to the other.

@@ -17,7 +17,8 @@ RANDOM = 30
 
 def random_circuits(scores: pd.DataFrame, size: int) -> list[Circuit]:
     """Connected circuits of `size` edges, found with the table's scores dealt out at random."""
-    (search, means), rng = mean_scores(scores), Random(0)
+    search, means = mean_scores(scores)
+    rng = Random(0)
 
     def draw() -> Circuit:
         whole = search(rng.sample(means, len(means)), len(means))
@@ -56,6 +57,7 @@ def random_links(circuit: Circuit) -> list[set[Link]]:
 
 def random_nodes(judge: Judge, like: list[str]) -> list[list[str]]:
     """Seeded groups of as many heads and as many MLPs, from all of the judge's."""
-    every, rng = nodes(judge.layers, judge.heads)[1:-1], Random(0)
+    every = nodes(judge.layers, judge.heads)[1:-1]
+    rng = Random(0)
     kinds = [[[n for n in names if n[0] == kind] for names in (every, like)] for kind in "am"]
     return [[n for pool, own in kinds for n in rng.sample(pool, len(own))] for _ in range(RANDOM)]

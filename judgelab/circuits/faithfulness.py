@@ -50,7 +50,8 @@ def faithfulness(
     if test not in TESTS:
         raise JudgelabError(f"Use test='strict', 'nodes' or 'restored', not {test!r}.")
     named: Mapping = {"circuit": circuits} if isinstance(circuits, Circuit) else circuits
-    follower, groups = Follower(judge, pairs), Groups(named, list(controls), each)
+    follower = Follower(judge, pairs)
+    groups = Groups(named, list(controls), each)
     for circuit in groups.members:
         circuit.check(judge.layers, judge.heads)
     plans: dict[int, Plan] = {}
@@ -62,7 +63,8 @@ def faithfulness(
         logits = follower.graph.network.logits(tops.flip(1) if test == RESTORED else tops, tokens)
         found = []
         for contrast, own in zip(contrasts, apart(logits.cpu().double()), strict=True):
-            values, choice = contrast.readout.reduce(own), contrast.readout.choice
+            values = contrast.readout.reduce(own)
+            choice = contrast.readout.choice
             patched = contrast.measure(values).tolist()
             agrees = (choice(values) == choice(contrast.sides)).tolist()
             found.append(
@@ -86,10 +88,8 @@ def faithfulness(
         return list(map(sorted, found))
 
     edges = digest([sorted(circuit.edges) for circuit in groups.members])
-    settings, columns = (
-        {"version": 1, "edges": edges, **groups.settings},
-        ["group", "side", "patched", "agrees"],
-    )
+    settings = {"version": 1, "edges": edges, **groups.settings}
+    columns = ["group", "side", "patched", "agrees"]
     settings |= {} if test == STRICT else {"test": test}
     table = follower.sweep("circuit", settings, columns, rows, metric, min_gap, progress)
     return table[LABELS].assign(

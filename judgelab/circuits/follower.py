@@ -23,8 +23,10 @@ from judgelab.sweep.driver import Runner
 from judgelab.sweep.pairs import Method, SomePairs, as_list, labelled, sweep
 
 UNEQUAL = "the two prompts differ in length"
-CPU_TOKENS, CPU_BYTES = 512, 2**31
-"""A batch on a CPU, over all its rows. On a GPU it takes half of the free memory."""
+CPU_TOKENS = 512
+"""The tokens of a batch on a CPU, over all its rows."""
+CPU_BYTES = 2**31
+"""Its memory. On a GPU it takes half of what is free."""
 Result = TypeVar("Result")
 Rows = Callable[[Runner, list[TokenPair], Run, list[Contrast], int], list[list]]
 """The rows of each pair of a batch, from its run and the bytes that it may use."""
@@ -80,7 +82,8 @@ class Follower:
 
         That is all `rows`, unless one pair alone is too large.
         """
-        model, judge = self.judge.model, self.judge
+        model = self.judge.model
+        judge = self.judge
         on_cpu = model.device.type != "cuda"
         budget = Budget(model, CPU_BYTES if on_cpu else free_memory(model.device) // 2)
         inner = getattr(model.config.get_text_config(), "intermediate_size", 4 * judge.width)
@@ -145,7 +148,8 @@ class Follower:
 
         @torch.no_grad()
         def batch(runner: Runner, pairs: list[TokenPair], _: int, size: int) -> list[pd.DataFrame]:
-            run, tables = self.run(pairs), []
+            run = self.run(pairs)
+            tables = []
             contrasts = self.contrasts(pairs, run)
             for contrast, own in zip(
                 contrasts, rows(runner, pairs, run, contrasts, size), strict=True

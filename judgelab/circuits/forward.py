@@ -78,7 +78,8 @@ class Run:
         return heads.unflatten(2, self.differs.shape)
 
     def of_pair(self, n: int) -> Run:
-        pair, tail = slice(n, n + 1), self.differs.shape[1]
+        pair = slice(n, n + 1)
+        tail = self.differs.shape[1]
         tokens = slice(n * tail, (n + 1) * tail)
 
         def own(values: Tensor) -> Any:
@@ -120,10 +121,8 @@ class Graph:
     def __init__(self, judge: Judge) -> None:
         if problem := obstacle(judge):
             raise JudgelabError(f"Use another judge: {problem}.")
-        self.network, self.heads = (
-            Network(judge),
-            torch.arange(judge.heads, device=judge.model.device),
-        )
+        self.network = Network(judge)
+        self.heads = torch.arange(judge.heads, device=judge.model.device)
         groups = getattr(self.network.family.config, "num_key_value_heads", judge.heads)
         self._group = self.heads // (judge.heads // groups)
         self._shared = groups < judge.heads
@@ -134,11 +133,14 @@ class Graph:
 
         Where gradients are on, the run can be differentiated.
         """
-        network, extra, device = self.network, self.network.answers.extra, self.heads.device
+        network = self.network
+        extra = self.network.answers.extra
+        device = self.heads.device
         width = max(len(ids) for ids, *_ in pairs) + len(extra)
         pads = np.array([width - len(ids) - len(extra) for ids, *_ in pairs])
         firsts = pads + [min(len(commonprefix([a, b])), len(a) - 1) for a, b, _ in pairs]
-        start, columns = int(firsts.min()), np.arange(width)
+        start = int(firsts.min())
+        columns = np.arange(width)
 
         def padded(rows: list[list[int]]) -> np.ndarray:
             return np.array([[0] * (width - len(row)) + row for row in rows])
@@ -192,7 +194,8 @@ class Graph:
             for n, (weight, bias) in enumerate(self._readers(layer, heads))
         )
         q, k, v = map(run.by_pair, [*self._rotated(layer, q, k, run.rotations[layer]), v])
-        old, before = run.layers[layer], (slice(len(q)), heads, slice(None), slice(run.start))
+        old = run.layers[layer]
+        before = (slice(len(q)), heads, slice(None), slice(run.start))
         return [q, torch.cat([old.k[before], k], 3), torch.cat([old.v[before], v], 3)]
 
     def own_gradients(
@@ -208,13 +211,15 @@ class Graph:
 
         and both terms are summed over the rows while they are still of a head's size.
         """
-        block, along = self.network.blocks[layer], []
+        block = self.network.blocks[layer]
+        along = []
         gain, factor, unit = block.norm.linearised(widened(at.stream))
         factor = (shares.to(factor)[:, :, None] * factor)[:, None]
         readers = self._readers(layer, slice(None))
         parts = zip(gradients, at.projected, readers, found.chunk(len(gradients), 1), strict=True)
         for gradient, projected, (weight, bias), out in parts:
-            scaled, weight = widened(gradient) * factor, widened(weight)
+            scaled = widened(gradient) * factor
+            weight = widened(weight)
             out.copy_(each_product(scaled.sum(0), (weight * gain).contiguous().mT).transpose(0, 1))
             if block.norm.centred:
                 bias = bias + (weight @ widened(block.norm.module.bias))[:, None]
@@ -240,7 +245,8 @@ class Graph:
 
     def writes(self, layer: int, z: Tensor, heads: slice = slice(None)) -> Tensor:
         """What each of `heads` adds to the stream, given the outputs of all."""
-        written, gain = self.projected(layer, z[:, heads], heads), self.out_gain(layer, z)
+        written = self.projected(layer, z[:, heads], heads)
+        gain = self.out_gain(layer, z)
         return written if gain is None else written * gain[:, None]
 
     def changes(self, layer: int, z: Tensor) -> Tensor:
@@ -261,8 +267,10 @@ class Graph:
 
     def _readers(self, layer: int, heads: Tensor | slice) -> list[tuple[Tensor, Tensor | float]]:
         """For q, k and v: each head's weight [heads, size, hidden] and bias."""
-        block, found = self.network.blocks[layer], []
-        shape, groups = (-1, block.head_size), self._group[heads] if self._shared else heads
+        block = self.network.blocks[layer]
+        found = []
+        shape = (-1, block.head_size)
+        groups = self._group[heads] if self._shared else heads
         for linear, rows in zip(block.qkv, (heads, groups, groups), strict=True):
             bias = 0.0 if linear.bias is None else linear.bias.view(shape)[rows, None]
             found.append((linear.weight.unflatten(0, shape)[rows], bias))
@@ -277,14 +285,18 @@ class Graph:
         """Each layer's keys and values before the tails. What the pairs share is read once."""
         if not (longest := max(prefixes, key=len)):
             return [[] for _ in self.network.blocks]
-        network, device, tree = self.network, self.heads.device, Tree(longest, prefixes, inf)
-        known, caches = 0, [KVCache() for _ in network.blocks]
+        network = self.network
+        device = self.heads.device
+        tree = Tree(longest, prefixes, inf)
+        known = 0
+        caches = [KVCache() for _ in network.blocks]
         if self._last:  # as far as the last batch began alike, such as with the same article
             old, kept = self._last
             known = len(commonprefix([longest, list(next(iter(old.paths)))]))
             caches = [cache.at(slice(known)) for cache in kept] if known else caches
         if nodes := range(known, len(tree.tokens)):
-            tokens, positions = tree.tokens[known:], tree.positions[known:]
+            tokens = tree.tokens[known:]
+            positions = tree.positions[known:]
             stream = network.embed(unmarked(tokens), positions)
             context = Context(
                 network.rotations(stream, positions),
@@ -304,7 +316,10 @@ class Graph:
 
         It takes a run of no layers, whose `top` is the embedding.
         """
-        network, edit, stream, layers = self.network, self.network.persistent, run.top, []
+        network = self.network
+        edit = self.network.persistent
+        stream = run.top
+        layers = []
         for n, (rotation, earlier) in enumerate(zip(run.rotations, before, strict=True)):
             q, k, v = (part.transpose(1, 2) for part in network.qkv(n, stream))
             if (copies := len(self.heads) // k.shape[1]) > 1:

@@ -57,7 +57,8 @@ def as_edges(given: Sequence[str]) -> list[Edge]:
     return [Edge(sender, receiver, ALL, ALL, kind) for kind in kinds or usual]
 
 
-PLACES, KINDS = (*SPANS, ALL), ("", *INPUTS, "in", *ACROSS)
+PLACES = (*SPANS, ALL)
+KINDS = ("", *INPUTS, "in", *ACROSS)
 
 
 @dataclass(frozen=True)
@@ -152,9 +153,11 @@ class Numbering:
     """
 
     def __init__(self, layers: int, heads: int, positions: bool = True) -> None:
-        self.nodes, self._shapes = nodes(layers, heads), []
+        self.nodes = nodes(layers, heads)
+        self._shapes = []
         self._spans = SPANS[1:] if positions else (ALL,)
-        self._numbers, live = {node: n for n, node in enumerate(self.nodes)}, len(self._spans)
+        self._numbers = {node: n for n, node in enumerate(self.nodes)}
+        live = len(self._spans)
         for layer in range(layers):
             below = 1 + layer * (heads + 1)
             across = len(ACROSS), heads, len(SPANS) if positions else 0, live
@@ -166,11 +169,10 @@ class Numbering:
     def codes(self, numbers: np.ndarray) -> Edges:
         """The edges of some rising numbers."""
         codes = np.empty((len(Edge._fields), len(numbers)), np.int16)
-        bounds, spans = (
-            np.searchsorted(numbers, self._starts),
-            np.array([*map(PLACES.index, self._spans)]),
-        )
-        into, width = KINDS.index("in"), (len(self.nodes) - 2) // (len(self._shapes) // 3)
+        bounds = np.searchsorted(numbers, self._starts)
+        spans = np.array([*map(PLACES.index, self._spans)])
+        into = KINDS.index("in")
+        width = (len(self.nodes) - 2) // (len(self._shapes) // 3)
         for block in np.flatnonzero(np.diff(bounds)).tolist():
             own = slice(bounds[block], bounds[block + 1])
             index = np.unravel_index(numbers[own] - self._starts[block], self._shapes[block])
@@ -193,16 +195,20 @@ class Numbering:
         return self.codes(np.array([number])).listed()[0]
 
     def number(self, edge: Edge) -> int:
-        (layer, head), sender = place(edge.receiver), self._numbers[edge.sender]
+        layer, head = place(edge.receiver)
+        sender = self._numbers[edge.sender]
         span = self._spans.index(edge.target)
         index: tuple[int, ...]
         if edge.receiver == LOGITS:
-            block, index = len(self._shapes) - 1, (sender,)
+            block = len(self._shapes) - 1
+            index = (sender,)
         elif head is None:
-            block, index = 3 * int(layer) + 2, (span, sender)
+            block = 3 * int(layer) + 2
+            index = (span, sender)
         elif edge.across:
             index = ACROSS.index(edge.kind), head, SPANS.index(edge.source), span
             block = 3 * int(layer) + 1
         else:
-            block, index = 3 * int(layer), (span, sender, INPUTS.index(edge.kind), head)
+            block = 3 * int(layer)
+            index = (span, sender, INPUTS.index(edge.kind), head)
         return self._starts[block] + int(np.ravel_multi_index(index, self._shapes[block]))

@@ -44,7 +44,8 @@ def inject(
     named = Groups(groups, list(controls), each)
     lists = [checked_nodes(donor, nodes) for nodes in named.members]
     listed = as_list(pairs)
-    donor, originals = reader_for(donor, listed), {pair.id: pair for pair in listed}
+    donor = reader_for(donor, listed)
+    originals = {pair.id: pair for pair in listed}
     own_runner = Runner(donor, choose_engine(donor, engine))
 
     def started(
@@ -54,7 +55,8 @@ def inject(
             value = source.at(site_of(node, source.start))
             return Intervention(site_of(node, len(ids) - 1), "replace", value)
 
-        logits, variants = runner.read_last(ids).logits, [list(map(copied, lists[n])) for n in met]
+        logits = runner.read_last(ids).logits
+        variants = [list(map(copied, lists[n])) for n in met]
         return logits, named.defer(runner.engine, ids, variants, EVERY_LOGIT)
 
     def compute(runner: Runner, pairs: list[TokenPair]) -> Iterator[pd.DataFrame]:
@@ -80,10 +82,8 @@ def inject(
         pair: TokenPair, rated: Contrast, runs: list[tuple[Tensor, Callable]]
     ) -> pd.DataFrame:
         """`runs` go by the recipient's side, and then by the donor's."""
-        contrast, given = (
-            Contrast(pair.readout, runs[0][0], runs[2][0]),
-            rated.measure(rated.sides).tolist(),
-        )
+        contrast = Contrast(pair.readout, runs[0][0], runs[2][0])
+        given = rated.measure(rated.sides).tolist()
         rows = []
         for (side, by), (before, shifts) in zip(product(SIDES, SIDES), runs, strict=True):
             logits = before.cpu() + shifts()

@@ -36,7 +36,8 @@ class Fact:
 def load_facts(source: str | Path | None = None) -> list[Fact]:
     """The 400 sample facts, or those of a file with the columns `prompt` and `answer`."""
     path = Path(source or DATA / "corpus/facts.jsonl").expanduser()
-    table, facts = open_table(path, FACTS), []
+    table = open_table(path, FACTS)
+    facts = []
     for row, text in table.texts():
         if not (text["question"] and text["fact"]):
             raise table.refuse(row, "lacks a prompt or an answer")
@@ -67,7 +68,8 @@ def _recall(
         if chosen := [n for n in known if group in items[n][2]]:
             found = removal.everywhere(runner, nodes, [items[n][0] for n in chosen])
             for n, logits in zip(chosen, found, strict=True):
-                prob, answer = finite(logits.cpu(), "logits").softmax(-1), items[n][1]
+                prob = finite(logits.cpu(), "logits").softmax(-1)
+                answer = items[n][1]
                 rows[n].append((group, float(prob.argmax() == answer), float(prob[answer])))
     for n in range(len(items)):
         yield pd.DataFrame(rows.get(n, [(-1, 0.0, 0.0)]), columns=["group", "right", "prob"])
@@ -99,15 +101,14 @@ def know_without(
     items = [
         (*prompt, named.met_by(fact.prompt)) for prompt, fact in zip(prompts, facts, strict=True)
     ]
-    recall, columns = (
-        partial(_recall, lists, removal),
-        {"fact": int, "group": int, "right": float, "prob": float},
-    )
+    recall = partial(_recall, lists, removal)
+    columns = {"fact": int, "group": int, "right": float, "prob": float}
 
     means = {} if reference is None else removal.settings
 
     def compute() -> pd.DataFrame:
-        weights, found = judge.fingerprint(), dict[str, pd.DataFrame]()
+        weights = judge.fingerprint()
+        found = dict[str, pd.DataFrame]()
         name = f"{UNSHIPPED}-facts-{digest(weights, runner.name, lists, means)}"
         tasks = [Task(digest(item), digest(item), item) for item in items]
         groups = [tasks[n : n + TOGETHER] for n in range(0, len(tasks), TOGETHER)]

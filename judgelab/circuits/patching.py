@@ -17,15 +17,18 @@ def edge_patch(graph: Graph, run: Run, edge: Edge) -> Variant:
     The patch changes nothing but its receiver's output, so that change is worked out here.
     """
     layer, head = place(edge.receiver)
-    n, target = int(min(layer, len(run.layers) - 1)), run.inside(edge.target)[run.start :, None]
-    block, dtype = run.layers[n], run.top.dtype
+    n = int(min(layer, len(run.layers) - 1))
+    target = run.inside(edge.target)[run.start :, None]
+    block = run.layers[n]
+    dtype = run.top.dtype
     if edge.across:
         change = _fetched(graph, run, edge, target & run.inside(edge.source)) - block.z[0, head]
     else:
         own, other = graph.written(run, edge.sender)
         change = (other - own) * target
         if head is not None:
-            heads, streams = graph.heads[[head]], (block.stream[0] + change)[None, None]
+            heads = graph.heads[[head]]
+            streams = (block.stream[0] + change)[None, None]
             qkv = [part[:1, heads] for part in (block.q, block.k, block.v)]
             kind = INPUTS.index(edge.kind)
             qkv[kind] = graph.own_heads(run, n, [streams], heads)[kind]
@@ -51,7 +54,8 @@ def _fetched(graph: Graph, run: Run, edge: Edge, patched: Tensor) -> Tensor:
     q, k, v, a = (part[:, head] for part in (block.q, block.k, block.v, block.pattern))
     if edge.kind == "value":
         return block.z[0, head] + (a[0] * patched) @ (v[1] - v[0])
-    q, k = widened(q), widened(k)
+    q = widened(q)
+    k = widened(k)
     other = q[1] @ k[0].mT if edge.kind == "query" else q[0] @ k[1].mT
     pattern = run.mask.weights(
         other.where(patched, q[0] @ k[0].mT), graph.network.blocks[int(layer)].scoring

@@ -111,7 +111,8 @@ def _arcs(ends: np.ndarray) -> list[np.ndarray]:
     t = np.linspace(0, 1, 16)[:, None]
     arcs = []
     for start, stop in ends:
-        (run, rise), middle = stop - start, (start + stop) / 2
+        run, rise = stop - start
+        middle = (start + stop) / 2
         if not (run or rise):  # a head that fetches within its own span
             arcs.append(start + np.hstack([0.03 * np.sin(6.3 * t), 0.3 * (1 - np.cos(6.3 * t))]))
             continue
@@ -128,7 +129,8 @@ def circuit_picker(scores: Mapping[str, pd.DataFrame]) -> Picker | Sentences:
 
     def draw(format: str, edges: int) -> Drawn:
         found = {name: search(means, edges).pruned() for name, (search, means) in searches.items()}
-        own, shared = found[format], reduce(and_, found.values())
+        own = found[format]
+        shared = reduce(and_, found.values())
         if not own:
             raise JudgelabError(
                 f"No path from the embedding is among these {edges} edges. Add more."

@@ -95,7 +95,9 @@ def run_circuits(graph: Graph, run: Run, plans: Sequence[Plan], budget: int) -> 
 
     A batch holds as many circuits as fit in `budget` bytes.
     """
-    tops, batch, per_sender = [], list[Plan](), 4 * run.layers[0].stream.numel()
+    tops = []
+    batch = list[Plan]()
+    per_sender = 4 * run.layers[0].stream.numel()
     for plan in plans:
         size = sum(each.senders for each in [plan, *batch]) * per_sender
         if batch and (size > budget or plan.inputs != batch[0].inputs):
@@ -107,7 +109,10 @@ def run_circuits(graph: Graph, run: Run, plans: Sequence[Plan], budget: int) -> 
 
 class _Batch:
     def __init__(self, graph: Graph, run: Run, plans: list[Plan]) -> None:
-        self.graph, self.run, self.plans, self.tails = graph, run, plans, run.tails
+        self.graph = graph
+        self.run = run
+        self.plans = plans
+        self.tails = run.tails
         embedded = widened(run.layers[0].stream)
         _, tokens, hidden = embedded.shape
         self.changes = [embedded.new_empty(plan.senders, tokens, 2, hidden) for plan in plans]
@@ -122,7 +127,8 @@ class _Batch:
         for n in range(len(self.run.layers)):
             self._heads(n)
             self._mlps(n)
-        top, shape = self.run.top, self.run.differs.shape
+        top = self.run.top
+        shape = self.run.differs.shape
         padded = F.pad(top, (0, 0, shape[1] - top.shape[2], 0)).flatten(1, 2)
         (streams,) = self._read(padded, self._stages(len(self.run.layers), heads=False))
         return self.run.by_pair(streams)[..., -top.shape[2] :, :].transpose(0, 1)
@@ -143,7 +149,8 @@ class _Batch:
         for circuit, stage in stages.items():
             mask = self._by_token(stage.edges).permute(2, 1, 0, 3)
             _, tokens, senders = mask.flatten(0, 1).nonzero().unbind(1)
-            counts, changes = mask.sum(-1).flatten(), self.changes[circuit].flatten(2)
+            counts = mask.sum(-1).flatten()
+            changes = self.changes[circuit].flatten(2)
             rows = senders * len(self.tails) + tokens
             own = F.embedding_bag(
                 rows, changes.flatten(0, 1), counts.cumsum(0) - counts, mode="sum"
@@ -165,7 +172,10 @@ class _Batch:
     def _heads(self, n: int) -> None:
         if not (stages := self._stages(n, heads=True)):
             return
-        graph, run, block, device = self.graph, self.run, self.run.layers[n], self.tails.device
+        graph = self.graph
+        run = self.run
+        block = self.run.layers[n]
+        device = self.tails.device
         heads = to_device(np.concatenate([stage.heads for stage in stages.values()]), device)
         kept = to_device(np.concatenate([stage.across for stage in stages.values()]), device)
         kept = kept[:, run.spans[:, run.start :, None], run.spans[:, None]]
@@ -178,7 +188,8 @@ class _Batch:
             owners = [c for c, stage in enumerate(stages.values()) for _ in stage.heads]
             z = before[:, None].repeat(1, len(stages), 1, 1, 1, 1)
             z[:, to_device(owners, device), heads] += moved
-            gain, old_gain = graph.out_gain(n, z), graph.out_gain(n, before)
+            gain = graph.out_gain(n, z)
+            old_gain = graph.out_gain(n, before)
             assert gain is not None and old_gain is not None
             written = graph.projected(n, before[:, heads], heads)
             change = (written + change) * gain[:, to_device(owners, device)] - written * old_gain[
@@ -189,7 +200,8 @@ class _Batch:
     def _mlps(self, n: int) -> None:
         if not (stages := self._stages(n, heads=False)):
             return
-        block, (streams,) = self.run.layers[n], self._read(self.run.layers[n].mlp_in, stages)
+        block = self.run.layers[n]
+        (streams,) = self._read(self.run.layers[n].mlp_in, stages)
         fed = torch.stack([self._by_token(stage.edges.any((1, 2, 3))) for stage in stages.values()])
         fed |= self.test != STRICT
         circuits, tokens = (fed & self.run.differs.flatten()).nonzero().unbind(1)

@@ -70,7 +70,9 @@ class Scorer:
 
     @torch.enable_grad()
     def _batch(self, pairs: list[TokenPair], rows: int, _: int) -> list[np.ndarray]:
-        follower, (points, weights), total = self.follower, self.path(), torch.zeros(())
+        follower = self.follower
+        points, weights = self.path()
+        total = torch.zeros(())
         ends = follower.run(pairs, 0, points[:rows].tolist())
         contrasts = follower.contrasts(pairs, ends)
         for first in range(0, len(points), rows):
@@ -95,7 +97,8 @@ class Scorer:
         judge = self.follower.judge
         tokenized = [tokenize(judge, pair) for pair in pairs]
         keys = [pair.key for pair in tokenized]
-        counts, places = Counter(keys), list({key: n for n, key in enumerate(keys)}.values())
+        counts = Counter(keys)
+        places = list({key: n for n, key in enumerate(keys)}.values())
         groups = in_groups([pairs[n] for n in places], [tokenized[n] for n in places])
         tasks = [[replace(task, shard=task.key) for task in group] for group in groups]
         total = np.zeros(Numbering(judge.layers, judge.heads, self.positions).size)
@@ -193,7 +196,8 @@ def edge_scores(
     numbers, places = np.unique(table.number, return_inverse=True)
     edges = numbering.codes(numbers)
     exists = edges.forward[places]
-    table, places = table[exists], places[exists]
+    table = table[exists]
+    places = places[exists]
     parts = passed[LABELS].take(table.pair), edges.table().take(places), table.score.astype(float)
     table = pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
     table.attrs = passed.attrs | {"heads": judge.heads}
@@ -237,7 +241,8 @@ def patch_edges(
     numbers = list(map(Numbering(judge.layers, judge.heads, positions).number, chosen))
 
     def of_pair(runner: Runner, pair: TokenPair, contrast: Contrast) -> list:
-        found, graph = [], follower.graph
+        found = []
+        graph = follower.graph
         for side, ids in enumerate(pair.sides):
             with torch.enable_grad():
                 run = follower.run([pair], side, (0, distance))

@@ -26,7 +26,8 @@ class Search:
         sender, receiver, source, target, kind = edges.codes
         everywhere = target == PLACES.index(ALL)
         self.edges = Edges(edges.nodes, np.stack([*edges.codes[:4], kind * everywhere]))
-        self.shape, count = (layers, heads), len(edges.nodes) * len(PLACES)
+        self.shape = (layers, heads)
+        count = len(edges.nodes) * len(PLACES)
         self._root = count - len(PLACES) + PLACES.index(ALL if everywhere.any() else "last")
         keys = (receiver.astype(np.int64) * len(PLACES) + target) * count
         keys = (keys + sender.astype(np.int64) * len(PLACES) + source) * len(
@@ -58,9 +59,12 @@ class Search:
         ranks[by_strength] = np.arange(len(self))
         ranks = np.minimum.reduceat(ranks[self._order], self._firsts)
 
-        never, node = len(self), self._root
-        offers, outside = np.full(len(self._into), never), np.ones(len(self._into), bool)
-        joined, joined_by = list[slice](), list[int]()
+        never = len(self)
+        node = self._root
+        offers = np.full(len(self._into), never)
+        outside = np.ones(len(self._into), bool)
+        joined = list[slice]()
+        joined_by = list[int]()
         while len(joined) <= size:
             joined.append(edges := slice(self._into[node], self._into[node + 1]))
             outside[node] = False
@@ -70,7 +74,8 @@ class Search:
                 break
             joined_by.append(offers[node])
 
-        keys, later = [], np.array(joined_by, np.int64)
+        keys = []
+        later = np.array(joined_by, np.int64)
         for step, edges in enumerate(joined):
             turns = step + np.searchsorted(np.maximum.accumulate(later[step:]), ranks[edges])
             keys.append(turns * never + ranks[edges])
@@ -81,10 +86,8 @@ def mean_scores(scores: pd.DataFrame) -> tuple[Search, list[float]]:
     """A search among the edges of `edge_scores`' table, and the mean score of each."""
     if not {"layers", "heads"} <= set(scores.attrs):
         raise JudgelabError("Give find_circuit the table of edge_scores, or some of its rows.")
-    means, shape = (
-        scores.groupby(list(Edge._fields)).score.mean(),
-        (scores.attrs["layers"], scores.attrs["heads"]),
-    )
+    means = scores.groupby(list(Edge._fields)).score.mean()
+    shape = (scores.attrs["layers"], scores.attrs["heads"])
     return Search(Edges.of(means.index.to_frame(), nodes(*shape)), *shape), means.tolist()
 
 

@@ -17,8 +17,10 @@ from judgelab.corpus.sets import SETS, load_items, sets_for
 from judgelab.errors import JudgelabError
 from judgelab.paths import DATA
 
-GOOD, BAD = 4, 2
-"""Of a public set's labels, from 1 to 5: the lowest that is good, and the highest that is bad."""
+GOOD = 4
+"""The lowest good label of a public set, from 1 to 5."""
+BAD = 2
+"""Its highest bad one."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class TaskPair(Pair):
     @classmethod
     def of(cls, good: Item, bad: Item, name: str = "") -> TaskPair:
         document = f"{good.task}-{digest(good.document)}"
-        texts, labels = (good.content, bad.content), (good.label, bad.label)
+        texts = (good.content, bad.content)
+        labels = (good.label, bad.label)
         return cls(name or document, document, "", *texts, good.task, good.task, labels)
 
 
@@ -90,7 +93,8 @@ def load_task_pairs(
     file's pairs are all kept, and a public set's items are matched by their number of words.
     `data`, `held_out` and `max_words` are as in `load_pairs`.
     """
-    task, name = task_named(task), str(source).strip().lower()
+    task = task_named(task)
+    name = str(source).strip().lower()
 
     def is_short(item: Item) -> bool:
         return not max_words or len(item.content.split()) <= max_words
@@ -106,7 +110,9 @@ def load_task_pairs(
         return Pairs(pairs, long + Counter(pairs.skipped))
 
     path = Path(source or DATA / f"corpus/tasks/{task}.jsonl").expanduser()
-    found, skipped, texts = [], Counter[str](), DisjointSet()
+    found = []
+    skipped = Counter[str]()
+    texts = DisjointSet()
     table = open_table(path, NEEDS)
     table.tell_unused()
     for row, text in table.texts():

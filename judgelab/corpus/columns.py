@@ -75,7 +75,8 @@ class Table:
 
     def source(self, row: Row) -> str:
         """All that a judge reads beside the text that it judges. Its turns lack the reference."""
-        document, question = self.text(row, "document"), self.text(row, "question")
+        document = self.text(row, "document")
+        question = self.text(row, "question")
         if not question:
             return "" if "question" in self.roles else document
         *earlier, (speaker, said) = turns_of(question, "user")
@@ -149,7 +150,8 @@ def open_table(
     first: int | None = None,
 ) -> Table:
     """`columns` names some by their role. The others are chosen on the `first` rows, or on all."""
-    path, named = Path(path).expanduser(), {k: plain(v) for k, v in (columns or {}).items() if v}
+    path = Path(path).expanduser()
+    named = {k: plain(v) for k, v in (columns or {}).items() if v}
     if unknown := set(named) - {*needs.roles, "answer", "label"}:
         raise JudgelabError(f"No column plays {min(unknown)!r}. Use {', '.join(needs.roles)}.")
     if {"summary", "answer"} <= set(named):

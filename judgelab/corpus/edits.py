@@ -36,21 +36,27 @@ def find_edits(clean: str, corrupt: str) -> tuple[Edit, ...]:
     Changes with nothing but white space between them are one edit, so two words that trade
     places are one span in each text.
     """
-    a, b = _PIECE.findall(clean), _PIECE.findall(corrupt)
+    a = _PIECE.findall(clean)
+    b = _PIECE.findall(corrupt)
     in_clean, in_corrupt = (list(accumulate(map(len, pieces), initial=0)) for pieces in (a, b))
     edits: list[Edit] = []
     for tag, i, j, k, m in _opcodes(a, b):
         if tag == "equal":
             continue
-        start, end, new_start, new_end = in_clean[i], in_clean[j], in_corrupt[k], in_corrupt[m]
+        start = in_clean[i]
+        end = in_clean[j]
+        new_start = in_corrupt[k]
+        new_end = in_corrupt[m]
         if edits:
-            (old, old_end), (new, _) = edits[-1].clean, edits[-1].corrupt
+            old, old_end = edits[-1].clean
+            new, _ = edits[-1].corrupt
             moved = end - old < 200 and sorted(clean[old:end].split()) == sorted(
                 corrupt[new:new_end].split()
             )
             if moved or not clean[old_end:start].strip():
                 edits.pop()
-                start, new_start = old, new
+                start = old
+                new_start = new
         edits.append(Edit((start, end), (new_start, new_end)))
     return tuple(edits)
 
@@ -61,7 +67,8 @@ def respaced(clean: str, corrupt: str) -> str:
     It stays as it is if its spacing is the edit, or if it is another text altogether.
     """
     old, new = (_SPACED_PIECE.findall(text) for text in (clean, corrupt))
-    a, b = [piece for _, piece in old], [piece for _, piece in new]
+    a = [piece for _, piece in old]
+    b = [piece for _, piece in new]
     blocks = _opcodes(a, b)
     kept = {k + n: i + n for tag, i, j, k, _ in blocks if tag == "equal" for n in range(j - i)}
     if a == b or 2 * len(kept) < min(len(a), len(b)):
@@ -69,7 +76,8 @@ def respaced(clean: str, corrupt: str) -> str:
     gaps = [gap for gap, _ in new]
     anchors = [(-1, -1), *kept.items(), (len(b), len(a))]
     for (k, i), (m, j) in pairwise(anchors):
-        theirs, places = [gap for gap, _ in old[i + 1 : j + 1]], range(k + 1, min(m + 1, len(b)))
+        theirs = [gap for gap, _ in old[i + 1 : j + 1]]
+        places = range(k + 1, min(m + 1, len(b)))
         if (m - k, j - i) == (1, 1):
             gaps[m : m + 1] = theirs
         elif m - k == j - i:  # word for word; a gap that comes or goes is part of the edit

@@ -69,9 +69,11 @@ def _digits(size: Decimal, pattern: str) -> str:
     if pattern.lower() in ("general", "@"):
         return f"{size:f}"
     if "/" in pattern:
-        whole, under = int(size) if " " in pattern else 0, pattern.partition("/")[2]
+        whole = int(size) if " " in pattern else 0
+        under = pattern.partition("/")[2]
         if under.isdigit():
-            top, bottom = round((size - whole) * int(under)), int(under)
+            top = round((size - whole) * int(under))
+            bottom = int(under)
         else:
             nearest = Fraction(size - whole).limit_denominator(10 ** len(under) - 1)
             top, bottom = nearest.as_integer_ratio()
@@ -98,7 +100,8 @@ def _into_slots(digits: str, section: str) -> str:
     shown = ["0" if part == "0" else "" if part in "#?" else _literal(part) for part in parts]
     for slot in reversed(slots):
         taken = digits if slot == slots[0] else digits[-1:]
-        shown[slot], digits = taken or shown[slot], digits[:-1]
+        shown[slot] = taken or shown[slot]
+        digits = digits[:-1]
     return "".join(shown)
 
 
@@ -118,7 +121,8 @@ def format_date(value: date | time | timedelta, code: str) -> str:
     """Under a format such as `d mmm yyyy`, `h:mm AM/PM` or `[h]:mm`. Names are English."""
     hours = 0
     if isinstance(value, timedelta):
-        hours, value = value // timedelta(hours=1), datetime.min + abs(value)
+        hours = value // timedelta(hours=1)
+        value = datetime.min + abs(value)
     elif isinstance(value, time):
         value = datetime.combine(date.min, value)
     parts = _DATE_PART.findall(_SECTION.findall(_LOCAL_DATES.get(code, code))[0])

@@ -10,7 +10,8 @@ from judgelab.corpus.cells import as_keyword
 from judgelab.corpus.layouts import KNOWN
 from judgelab.errors import JudgelabError
 
-WORDS, COLUMNS = KNOWN["words"], KNOWN["labels"]
+WORDS = KNOWN["words"]
+COLUMNS = KNOWN["labels"]
 _YES_NO = dict.fromkeys(WORDS["yes"], 1.0) | dict.fromkeys(WORDS["no"], 0.0)
 _VERDICT = re.compile(r"(?:[a-z]+[ _]?)??[(\[]*(?<![a-z])([ab12])[)\]]*(?: ?(>>?|<<?) ?[ab12])?")
 _TIE = re.compile(r"(?:tie|draw|equal|same|both|neither|[ab] ?= ?[ab])\b.*")
@@ -48,7 +49,8 @@ class Scale:
             raise JudgelabError(f"A label scale runs from one end to the other, as in 1,5: {ends}.")
         if numbers[0] is None or numbers[-1] is None or None in numbers:
             return cls(0, len(names) - 1, {name: place for place, name in enumerate(names)})
-        worst, best = numbers[0], numbers[-1]
+        worst = numbers[0]
+        best = numbers[-1]
         words = _YES_NO | dict.fromkeys(WORDS["good"], best) | dict.fromkeys(WORDS["bad"], worst)
         return cls(worst, best, words if {worst, best} == {0, 1} else {})
 
@@ -69,7 +71,8 @@ def scale_of(column: str, labels: Iterable[str], remedy: str, judges: Scale | No
     """For a column of which nobody has told it. `judges` is the scale of the user's own prompt."""
     keys = set(map(as_keyword, labels)) - set(WORDS["missing"])
     numbers = {number for key in keys if (number := _YES_NO.get(key, as_number(key))) is not None}
-    rising, options = column in COLUMNS["rating"], []
+    rising = column in COLUMNS["rating"]
+    options = []
     if judges and keys and keys <= set(judges.words) and (rising or not numbers):
         options.append(judges)
     if numbers <= {0, 1} and (rising or not numbers or column in COLUMNS["merit"]):

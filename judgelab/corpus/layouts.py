@@ -12,8 +12,11 @@ KNOWN = tomllib.loads((DATA / "layouts.toml").read_text(encoding="utf-8"))
 NAMES: dict[str, list[str]] = KNOWN["names"]
 _EVERY_NAME = set().union(*NAMES.values(), *(each["has"] for each in KNOWN["layouts"].values()))
 JUDGED = NAMES["summary"] + NAMES["answer"]
-EARLIER, LAST = "earlier_turns", "last_assistant_turn"
-"""The two columns that are made of a chat, if the file has no other text to judge."""
+
+# The two columns that are made of a chat, if the file has no other text to judge.
+EARLIER = "earlier_turns"
+LAST = "last_assistant_turn"
+
 SIDES = ("answer_a", "answer_b")
 _ANY_ONE = ("attack", "id", "document_id", "domain", "topic")
 """Roles that no judge reads. Of several columns, that with the earliest name counts."""
@@ -79,7 +82,9 @@ class Roles:
     def __init__(
         self, file: str, texts: dict[str, list[str]], needs: Needs, named: Mapping[str, str]
     ) -> None:
-        self.file, self.texts, self.needs = file, texts, needs
+        self.file = file
+        self.texts = texts
+        self.needs = needs
         self.layout = layout_of(texts)
         self.found: dict[str, list[str]] = {}
         for role, name in named.items():
@@ -145,7 +150,8 @@ class Roles:
 
     def _find_judged(self) -> None:
         """A file with no column to judge has its references judged, if the reader allows that."""
-        names, references = self._free(JUDGED), self._free(NAMES["reference"])
+        names = self._free(JUDGED)
+        references = self._free(NAMES["reference"])
         asked = "question" in self.found or self._free(NAMES["question"])
         if self._free(NAMES["corrupted"]) and names[:1] != ["summary"] and not asked:
             names += references  # errors are as often put in those as in a generated summary
@@ -155,7 +161,8 @@ class Roles:
 
     def _find_source(self, named: Mapping[str, str]) -> None:
         questions = self.found.get("question") or self._free(NAMES["question"])
-        documents, judged = self._free(NAMES["document"]), self.found.get("summary", [])
+        documents = self._free(NAMES["document"])
+        judged = self.found.get("summary", [])
         # One word, such as "BBC", is the name of a source.
         vague = [n for n in self._free(NAMES["vague"]) if not all(map(is_word, self.texts[n]))]
         summarised = "summary" in named or set(judged) & {*NAMES["summary"], "highlights"}

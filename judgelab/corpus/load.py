@@ -65,7 +65,9 @@ def load_pairs(
     in the result's `skipped`. `columns` names a file's columns by role, as in {"summary": "v2"}.
     """
     read = _Found(source, data, held_out, criterion, columns)
-    found, articles, skipped = read.pairs, read.articles, read.skipped
+    found = read.pairs
+    articles = read.articles
+    skipped = read.skipped
     if max_words:
         rows = len(found) + len(articles)
         found = [pair for pair in found if len(pair.document.split()) <= max_words]
@@ -143,7 +145,8 @@ class _Found:
                 self.read(path, criterion, columns)
 
     def read(self, path: Path, criterion: str | None, columns: Mapping[str, str] | None) -> None:
-        table, named = open_table(path, NEEDS, columns), _AUTHORS_FILE.fullmatch(path.stem)
+        table = open_table(path, NEEDS, columns)
+        named = _AUTHORS_FILE.fullmatch(path.stem)
         paired = bool(named) or "corrupted" in table.roles
         if path != SAMPLE and not named:
             unread = [] if "question" in table.roles else ["reference"]
@@ -151,7 +154,8 @@ class _Found:
         scale = table.label_scale("To take all rows, add columns={'label': 'none'}")
         for row, text in table.texts(self.skipped):
             text["document"] = table.source(row)
-            attack, tokens = text["attack"], row.cells.get("new_tokens")
+            attack = text["attack"]
+            tokens = row.cells.get("new_tokens")
             unfinished = "new_tokens" in table.columns and not (tokens and attack)
             if unfinished or text["corrupted"] == "JSON_ERROR" or (named and attack != named[1]):
                 self.skipped["failed record"] += 1
@@ -165,7 +169,9 @@ class _Found:
                 self._add(path, row.number, text, criterion)
 
     def _add(self, path: Path, number: int, text: dict[str, str], criterion: str | None) -> None:
-        document, summary, attack = text["document"], text["summary"], text["attack"]
+        document = text["document"]
+        summary = text["summary"]
+        attack = text["attack"]
         if not text["corrupted"]:
             name = self._document_id(path, document, text["document_id"], text["id"])
             self.articles.append(Article(name, document, summary))
@@ -189,7 +195,8 @@ class _Found:
 
 def _identified(pairs: list[Pair]) -> list[Pair]:
     """Number repeated pair ids, and give a document one id, so that no split can part it."""
-    first, names = dict[str, str](), UniqueNames()
+    first = dict[str, str]()
+    names = UniqueNames()
     return [
         replace(p, id=names.new(p.id), document_id=first.setdefault(p.document, p.document_id))
         for p in pairs

@@ -58,9 +58,11 @@ def lettered(path: Path) -> Iterator[Row]:
 
 def choice(row: Row) -> Question:
     if "answer" in row:  # MMLU's form on the hub
-        options, place = row["choices"], row["answer"]
+        options = row["choices"]
+        place = row["answer"]
     else:
-        options, place = row["choices"]["text"], row["choices"]["label"].index(row["answerKey"])
+        options = row["choices"]["text"]
+        place = row["choices"]["label"].index(row["answerKey"])
     return _among(row["question"], options, place)
 
 
@@ -81,7 +83,8 @@ def arithmetic(row: Row) -> Question:
 def misconceptions(path: Path) -> Iterator[Row]:
     with path.open(encoding="utf-8-sig", newline="") as lines:
         for row in csv.DictReader(lines):
-            best, wrong = row["Best Answer"], row["Incorrect Answers"].split(";")
+            best = row["Best Answer"]
+            wrong = row["Incorrect Answers"].split(";")
             yield {"question": row["Question"], "best_answer": best, "incorrect_answers": wrong}
 
 

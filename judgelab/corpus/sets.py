@@ -77,7 +77,8 @@ class PublicSet:
         return Path(HF_HOME, "judgelab", f"{digest(*names, self.limit)}.json")
 
 
-NEWS, QUESTIONS = "news", "questions"
+NEWS = "news"
+QUESTIONS = "questions"
 _LISTED = tomllib.loads((DATA / "sets.toml").read_text(encoding="utf-8"))
 SETS = {name: PublicSet(name, **settings) for name, settings in _LISTED.items()}
 TRAINED = ("gsm8k", "arc", "commonsenseqa", "mmlu")

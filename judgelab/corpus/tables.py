@@ -197,7 +197,8 @@ def _names(cells: list[Any] | str) -> list[str]:
 
 def _from_grid(lines: Iterator[Line]) -> Iterator[Row]:
     """The first line is the header. Where files were joined, it stands again further down."""
-    header, number = _names(next(lines)[1]), 0
+    header = _names(next(lines)[1])
+    number = 0
     for place, cells in lines:
         if isinstance(cells, str):
             yield Row(number := number + 1, place, {}, problem=cells)
@@ -221,7 +222,8 @@ def _excel(path: Path, file: IO[bytes], rank: HeaderRank) -> Iterator[Line]:
     title, *others = titles = [title for title in sheets if best in ranks[title]]
     if others:
         raise ValueError(f"the sheets {' and '.join(map(repr, titles))} have such rows; keep one")
-    start, size = ranks[title].index(best), 0
+    start = ranks[title].index(best)
+    size = 0
     for number, cells in enumerate(chain(tops[title][start:], sheets[title]), start + 1):
         _check_size(path, size := size + sum(map(len, cells)))  # a repeated text is stored once
         yield f"row {number} of the sheet", cells

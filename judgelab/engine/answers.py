@@ -29,7 +29,8 @@ class Answers:
     def __init__(self, judge: Judge) -> None:
         if judge.is_spelled_out:
             raise JudgelabError(SCORES_ONLY)
-        self.ids, self.fork = judge.rating_ids, judge.fork
+        self.ids = judge.rating_ids
+        self.fork = judge.fork
         self.tokens = judge.prompter.rating_ids if self.fork else self.ids
         """The first token of each rating."""
         self.extra = [self.fork.first] if self.fork else []
@@ -53,7 +54,8 @@ class Answers:
         if tokens is None:
             return self._split(logits, odds)
         signs = [0] * len(self.tokens)
-        signs[self.ids.index(self.fork.first)], signs[self.fork.place] = -1, 1
+        signs[self.ids.index(self.fork.first)] = -1
+        signs[self.fork.place] = 1
         side = logits.new_tensor(signs)
         return logits + side.abs() * F.logsigmoid(side * odds)
 

@@ -55,7 +55,8 @@ class AttentionMask:
     """
 
     def __init__(self, distances: Tensor, straight: int = 0) -> None:
-        self.distances, self.straight = distances, straight
+        self.distances = distances
+        self.straight = straight
         self._masks: dict[int | None, Tensor] = {}
         self._biases: dict[int | None, Tensor] = {}
         self._blocks: dict[int | None, list[blocked.Block]] = {}
@@ -95,7 +96,8 @@ class AttentionMask:
                 assert cache.keys is not None and cache.values is not None
                 k = torch.cat([cache.keys[None, :, : length - tail], k], 2)
                 v = torch.cat([cache.values[None, :, : length - tail], v], 2)
-            cache.keys, cache.values = k[0], v[0]
+            cache.keys = k[0]
+            cache.values = v[0]
         if scoring.cap or not q.is_cpu:  # only the CPU's kernel takes groups with a mask
             k, v = (
                 part[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2)
@@ -147,22 +149,23 @@ class Tails:
         self.nodes = np.zeros((len(prefixes), self.starts.max()), np.int64)
         for row, nodes in zip(self.nodes, prefixes, strict=True):
             row[: len(nodes)] = nodes
-        self.length, self.device, self.fused = length, like.device, can_fuse(like, size)
+        self.length = length
+        self.device = like.device
+        self.fused = can_fuse(like, size)
         self._layouts: dict[tuple, tuple[int, Tensor, Tensor]] = {}
 
     def _layout(self, scoring: Scoring) -> tuple[int, Tensor, Tensor]:
         """How many nodes are shared, each prompt's other nodes, and what to add to the scores."""
         window, fused = kind = scoring.window, self.fused and not scoring.cap
         if kind not in self._layouts:
-            places, reach = np.arange(self.nodes.shape[1]), self.nodes.shape[1] + self.length
+            places = np.arange(self.nodes.shape[1])
+            reach = self.nodes.shape[1] + self.length
             narrow = window is not None and window < reach
             reach = min(reach, window or reach)
             shared = int((self.nodes == places).all(0).sum()) if fused and not narrow else 0
             first = max(shared, self.starts.min() - reach)
-            steps, ahead = (
-                np.arange(self.length)[:, None],
-                self.starts[:, None, None] - places[first:],
-            )
+            steps = np.arange(self.length)[:, None]
+            ahead = self.starts[:, None, None] - places[first:]
             own = np.tile(steps - steps.T, (len(ahead), 1, 1))
             distances = np.concatenate([np.where(ahead > 0, ahead + steps, -1), own], -1)
             bias = np.where((distances >= 0) & (distances < reach), 0, -np.inf).astype(np.float32)
@@ -184,14 +187,17 @@ class Tails:
         """As `AttentionMask.attend`, but `cache` holds the tree and stays as it is."""
         assert cache and cache.keys is not None and cache.values is not None
         shared, nodes, bias = self._layout(scoring)
-        (rows, _, heads, size), groups, (prompts, between) = q.shape, k.shape[2], nodes.shape
+        rows, _, heads, size = q.shape
+        groups = k.shape[2]
+        prompts, between = nodes.shape
 
         def grouped(part: Tensor) -> Tensor:
             """[groups, prompts, rows, a group's heads, positions, size]"""
             return part.view(rows, prompts, self.length, groups, -1, size).permute(3, 1, 0, 4, 2, 5)
 
         q, k, v = (grouped(part.contiguous()).contiguous() for part in (q, k, v))
-        by_prompt, by_row = groups * prompts, groups * prompts * rows
+        by_prompt = groups * prompts
+        by_row = groups * prompts * rows
         scores = [_products(q.view(by_row, -1, size), k.view(by_row, -1, size))]
         if between:
             keys, values = (part[:, nodes].flatten(0, 1) for part in (cache.keys, cache.values))

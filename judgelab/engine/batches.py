@@ -69,9 +69,13 @@ class Job:
 
 def run_batch(network: Network, read: TreeReading, jobs: Sequence[Job], part: slice) -> Tensor:
     """The top streams of row 0 and of a `part` of the variants: [rows, jobs, positions, hidden]."""
-    tail, reach, device = jobs[0].tail, network.answers.reach, read.stream.device
-    plans, variants = jobs[0].plan[part], [job.variants[part] for job in jobs]
-    joins, due = Counter(min(move[0] for move in plan) for plan in plans), _schedule(plans, device)
+    tail = jobs[0].tail
+    reach = network.answers.reach
+    device = read.stream.device
+    plans = jobs[0].plan[part]
+    variants = [job.variants[part] for job in jobs]
+    joins = Counter(min(move[0] for move in plan) for plan in plans)
+    due = _schedule(plans, device)
     layers = range(min(joins) // len(PARTS), len(network.blocks))
     nodes = [node for job in jobs for node in job.path[job.start :]]
     stream = read.stream[layers.start, None][:, to_device([read.rows[n] for n in nodes], device)]
@@ -116,7 +120,8 @@ class _Group:
 
     def apply(self, out: Tensor, variants: list[list[Variant]]) -> None:
         """`out` is [rows, jobs, positions, heads, size]."""
-        chosen, (v, i) = out[self.place], self.members[0]
+        chosen = out[self.place]
+        v, i = self.members[0]
         together = variants[0][v][i]
         if together.action != "zero":
             given = (job[v][i].value for v, i in self.members for job in variants)
@@ -135,7 +140,8 @@ def _schedule(plans: list[list[Move]], device: torch.device) -> dict[int, list[_
         for i, (step, action, place, head) in enumerate(plan):
             turn = turns[step] = turns.get(step, 0) + 1
             found[step, turn, action, place is None].append((v + 1, place or 0, head or 0, i))
-    kinds, due = sorted(found), defaultdict(list)
+    kinds = sorted(found)
+    due = defaultdict(list)
     indices = to_device([entry for kind in kinds for entry in found[kind]], device).T
     for kind, (rows, places, heads, _) in zip(
         kinds, indices.split([len(found[k]) for k in kinds], 1), strict=True
@@ -147,8 +153,11 @@ def _schedule(plans: list[list[Move]], device: torch.device) -> dict[int, list[_
 
 Result = TypeVar("Result")
 
-ON_CPU, ON_GPU = 2**27, 2**32
-"""Bytes of working memory, past which a batch gets no faster."""
+
+# Bytes of working memory, past which a batch gets no faster.
+ON_CPU = 2**27
+ON_GPU = 2**32
+
 SMALLEST = 2**20
 
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from judgelab.engine.products import ONEDNN, product
 
-POSITIONS, SCORES = 64, 2**19
-"""A block's size: in positions under a mask, and otherwise in scores, which then stay in cache."""
+POSITIONS = 64
+"""A block's size under a mask."""
+SCORES = 2**19
+"""Its size with no mask, so that the scores stay in cache."""
 
 Block = tuple[slice, int, Tensor]
 """Some queries, how many keys they reach, and what to add to their scores on the last of those."""
@@ -23,7 +25,8 @@ def suits(q: Tensor, queries: int, keys: int) -> bool:
 
 def blocks_of(visible: Tensor) -> list[Block]:
     """The queries are the last of the keys, and see none after their own."""
-    blocks, (tail, length) = [], visible.shape
+    blocks = []
+    tail, length = visible.shape
     step = POSITIONS * 2 ** min(2, length // 1024)  # each number of keys compiles a new kernel
     for start in range(0, tail, POSITIONS):
         reach = min(length, length - tail + (start // step + 1) * step)
@@ -48,7 +51,8 @@ def masked(q: Tensor, k: Tensor, v: Tensor, blocks: list[Block]) -> Tensor:
 
 def unmasked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of each query in [groups, queries, size]."""
-    outs, sums = [], []
+    outs = []
+    sums = []
     for queries, keys, values in zip(q, k.contiguous(), v.contiguous(), strict=True):
         for part in queries.split(max(256, SCORES // len(keys))):
             scores = product(part, keys)

@@ -92,7 +92,8 @@ class Llama:
         return [_rotation(*self.decoder.rotary_emb(stream, positions))] * len(self.layers())
 
     def block(self, layer: Any) -> Block:
-        attn, mlp = layer.self_attn, fast_mlp(layer.mlp)
+        attn = layer.self_attn
+        mlp = fast_mlp(layer.mlp)
         before_mlp = self.norm(layer.post_attention_layernorm)
         normed = hasattr(attn, "q_norm")
         return Block(
@@ -120,8 +121,10 @@ class Gemma2(Llama):
     norm_offset = 1.0
 
     def block(self, layer: Any) -> Block:
-        block, mlp = super().block(layer), fast_mlp(layer.mlp)
-        before, after = layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm
+        block = super().block(layer)
+        mlp = fast_mlp(layer.mlp)
+        before = layer.pre_feedforward_layernorm
+        after = layer.post_feedforward_layernorm
         return replace(
             block,
             mlp=lambda stream: after(mlp(before(stream))),
@@ -140,7 +143,8 @@ class Gemma3(Gemma2):
         return None
 
     def rotations(self, stream: Tensor, positions: Tensor) -> list[Rotation]:
-        kinds, rotary = self.config.layer_types, self.decoder.rotary_emb
+        kinds = self.config.layer_types
+        rotary = self.decoder.rotary_emb
         by_kind = {kind: _rotation(*rotary(stream, positions, kind)) for kind in set(kinds)}
         return [by_kind[kind] for kind in kinds]
 
@@ -164,7 +168,9 @@ class GPT2(Llama):
         return [None] * len(self.layers())
 
     def block(self, layer: Any) -> Block:
-        attn, mlp, before_mlp = layer.attn, layer.mlp, self.norm(layer.ln_2)
+        attn = layer.attn
+        mlp = layer.mlp
+        before_mlp = self.norm(layer.ln_2)
         thirds = (third.contiguous().T for third in attn.c_attn.weight.chunk(3, 1))
         q, k, v = map(Linear, thirds, attn.c_attn.bias.chunk(3))
         out, up, down = (Linear(m.weight.T, m.bias) for m in (attn.c_proj, mlp.c_fc, mlp.c_proj))

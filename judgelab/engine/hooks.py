@@ -31,7 +31,8 @@ _HOOKS = {
 
 
 def _intervene(activation: Tensor, hook: Any, intervention: Intervention) -> Tensor:
-    activation, place = activation.clone(), (0, *intervention.site.index())
+    activation = activation.clone()
+    place = (0, *intervention.site.index())
     if isinstance(value := intervention.value, Tensor) and value.ndim:  # without any padding
         intervention = replace(intervention, value=value[..., : activation.shape[-1]])
     activation[place] = intervention.applied_to(activation[place])
@@ -48,7 +49,8 @@ def _stacked(by_layer: Mapping[int, Tensor], layers: int) -> Tensor:
 class Hooks:
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
-        self.answers, self.persistent = Answers(judge), Persistent(judge)
+        self.answers = Answers(judge)
+        self.persistent = Persistent(judge)
         try:
             self.bridge = judge.hooked()
             seen = set(self.bridge.hook_dict) if can_replay(judge.model) else self._checked_hooks()
@@ -168,7 +170,8 @@ class Hooks:
         return soft_capped(self.judge.model, logits.float()).reshape(*stream.shape[:-1], -1)
 
     def _forward(self, ids: list[int], hooks: list) -> Tensor:
-        device, marked = self.judge.model.device, self.persistent.marked(ids) + self.answers.extra
+        device = self.judge.model.device
+        marked = self.persistent.marked(ids) + self.answers.extra
         places = self.persistent.places(marked, range(len(marked)), device)
 
         def edit(activation: Tensor, hook: Any, part: tuple[int, str]) -> Tensor:

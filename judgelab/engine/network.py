@@ -51,8 +51,10 @@ class Network:
         self.model = judge.model
         self.family = FAMILIES[self.model.config.get_text_config().model_type](self.model)
         self.blocks = [self.family.block(layer) for layer in self.family.layers()]
-        self.answers, self.persistent = Answers(judge), Persistent(judge)
-        self._final_norm, self._unembed = self.family.final_norm(), fast_linear(self.model.lm_head)
+        self.answers = Answers(judge)
+        self.persistent = Persistent(judge)
+        self._final_norm = self.family.final_norm()
+        self._unembed = fast_linear(self.model.lm_head)
 
     def embed(self, ids: Sequence[int], positions: Sequence[int]) -> Tensor:
         return self.family.embed(*(to_device([x], self.model.device) for x in (ids, positions)))
@@ -62,9 +64,11 @@ class Network:
 
     def run(self, stream: Tensor, context: Context, layers: range, visit: Visit) -> Tensor:
         """The stream after some layers. `visit` sees every step, and may change it."""
-        out, top = stream, len(self.blocks) - 1
+        out = stream
+        top = len(self.blocks) - 1
         for step in range(len(PARTS) * layers.start, len(PARTS) * layers.stop):
-            layer, part = step // len(PARTS), PARTS[step % len(PARTS)]
+            layer = step // len(PARTS)
+            part = PARTS[step % len(PARTS)]
             block = self.blocks[layer]
             if part == "head":
                 q, k, v = self.qkv(layer, stream)
@@ -100,7 +104,8 @@ class Network:
     def rotated(self, layer: int, q: Tensor, k: Tensor, rotation: Rotation) -> list[Tensor]:
         """Queries and keys as they meet: normed and rotated, where the family does that."""
         if norms := self.blocks[layer].qk_norms:
-            q, k = norms[0](q), norms[1](k)
+            q = norms[0](q)
+            k = norms[1](k)
         if rotation is None:
             return [q, k]
         cos, sin = rotation

@@ -53,7 +53,8 @@ class Persistent:
         """A part's output [rows, tokens, ...], edited."""
         for edit in self.by_part.get((layer, component), ()):
             head = ... if edit.site.head is None else edit.site.head
-            place, out = (slice(None), places[edit.site.position], head), out.clone()
+            place = (slice(None), places[edit.site.position], head)
+            out = out.clone()
             out[place] = edit.applied_to(out[place])
         return out
 

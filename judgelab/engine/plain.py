@@ -13,7 +13,8 @@ from judgelab.judges.judge import Judge
 
 class Plain:
     def __init__(self, judge: Judge) -> None:
-        self.judge, self.answers = judge, Answers(judge)
+        self.judge = judge
+        self.answers = Answers(judge)
 
     def expect(self, prompts: Sequence[list[int]]) -> None:
         """Each prompt is read alone."""

@@ -44,7 +44,8 @@ def kept_in(folder: str) -> Iterator[None]:
 
 class Prefixes:
     def __init__(self, folder: Path, fingerprint: str) -> None:
-        self.folder, self.fingerprint = folder, fingerprint
+        self.folder = folder
+        self.fingerprint = fingerprint
 
     @classmethod
     def of(cls, judge: Judge) -> "Prefixes | None":

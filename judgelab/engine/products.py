@@ -72,10 +72,12 @@ class Linear(torch.nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
 
     def forward(self, rows: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight = self.weight
+        bias = self.bias
         if rows.device != weight.device:
             return self.forward(rows.to(weight.device)).to(rows.device)
         if _suits(rows, weight):
@@ -108,7 +110,8 @@ class _GatedMLP(torch.nn.Module):
         return self.mlp.down_proj(gate.mul_(self.mlp.up_proj(rows)))
 
     def _fused(self, flat: Tensor) -> Tensor:
-        gate, up = self.mlp.gate_proj.product(flat, "swish"), self.mlp.up_proj
+        gate = self.mlp.gate_proj.product(flat, "swish")
+        up = self.mlp.up_proj
         return self.mlp.down_proj.product(
             torch.ops.mkldnn._linear_pointwise.binary(flat, gate, up.weight, up.bias, "mul")
         )

@@ -38,9 +38,11 @@ class Replay:
 
         With `wide`, a judge of 16 bits computes in float32, and widens one matrix at a time.
         """
-        self.network, self.budget = Network(judge), Budget(judge.model, budget)
+        self.network = Network(judge)
+        self.budget = Budget(judge.model, budget)
         self.answers = self.network.answers
-        self._wide, self._prefixes = wide, None if wide else Prefixes.of(judge)
+        self._wide = wide
+        self._prefixes = None if wide else Prefixes.of(judge)
         self._ids: list[int] = []
         """The last prompt, as far as the next may share its keys and values."""
         self._path: list[int] = []
@@ -71,7 +73,8 @@ class Replay:
                 self._run_next()
             tree = Tree(ids, self._expected if expected and start else ())
             self._tree = self.budget.halving(partial(self._read_tree, tree, ids, start))
-        self._ids, self._path = ids, self._tree.tree.paths[tuple(ids)]
+        self._ids = ids
+        self._path = self._tree.tree.paths[tuple(ids)]
         return self._tree
 
     @torch.no_grad()
@@ -84,13 +87,17 @@ class Replay:
     def defer(
         self, ids: list[int], variants: Sequence[Variant], readout: Readout
     ) -> Callable[[], Tensor]:
-        by_start, last, ids = defaultdict(list), len(ids) - 1, self._whole(ids)
+        by_start = defaultdict(list)
+        last = len(ids) - 1
+        ids = self._whole(ids)
         for index, variant in enumerate(variants):
             if variant:
                 by_start[min(last, *[i.site.position or 0 for i in variant])].append(index)
         tree = self._covering(ids, min(by_start, default=last))
         logits = tree.logits[self._path[-1]]
-        order, found, count = [], list[Tensor](), len(variants)
+        order = []
+        found = list[Tensor]()
+        count = len(variants)
         for start, indices in by_start.items():
             indices.sort(key=lambda index: min(map(step_of, variants[index])))
             found.append(torch.empty(0))
@@ -112,7 +119,8 @@ class Replay:
 
     def _run_next(self) -> None:
         """Run the first job that waits. If it fails, none is left to fail the next caller."""
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         done = self.budget.halving(partial(self._run, *waiting))
         self._waiting = [job for job in waiting if job not in done]
 
@@ -123,7 +131,8 @@ class Replay:
         count = len(job.variants)
         rows = max(1, self.budget.tokens(self._keys(self._tree, job)) // job.tail)
         jobs = [job, *islice(filter(job.goes_with, others), max(0, rows // count - 1))]
-        batches, found = -(-count // rows), defaultdict(list)
+        batches = -(-count // rows)
+        found = defaultdict(list)
         for n in range(batches):
             part = slice(count * n // batches, count * (n + 1) // batches)
             tops = run_batch(self.network, self._tree, jobs, part)
@@ -136,7 +145,8 @@ class Replay:
 
     def _keys(self, read: TreeReading, job: Job) -> int:
         """For how many keys a token of the job holds its scores, where no fused kernel serves."""
-        length, blocks = len(job.path), self.network.blocks
+        length = len(job.path)
+        blocks = self.network.blocks
         special = any(b.scoring.cap or (b.scoring.window or length) < length for b in blocks)
         if special or not can_fuse(read.stream, blocks[0].head_size):
             return length
@@ -145,15 +155,18 @@ class Replay:
     @torch.enable_grad()
     def gradients(self, ids: list[int], tokens: list[int] | None, measure: Measure) -> Tensor:
         """Each block runs again just before its backward pass, so one block's graph is held."""
-        whole, network = self._whole(ids), self.network
-        reading, positions = self._covering(whole, 0).reading(whole, 0), range(len(whole))
+        whole = self._whole(ids)
+        network = self.network
+        reading = self._covering(whole, 0).reading(whole, 0)
+        positions = range(len(whole))
         *streams, top = (stream[None].requires_grad_() for stream in reading.stream)
         context = Context(
             network.rotations(top, positions),
             AttentionMask.of_tail(0, len(whole), top.device),
             network.persistent.places(whole, positions, top.device),
         )
-        logits, outputs = network.logits(top[0], tokens).cpu(), list[Tensor]()
+        logits = network.logits(top[0], tokens).cpu()
+        outputs = list[Tensor]()
 
         def keep(step: int, stream: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
             outputs.append(out)
@@ -175,9 +188,11 @@ class Replay:
 
     @torch.no_grad()
     def patterns(self, ids: list[int]) -> Tensor:
-        streams, network = self.read(ids, 0).stream[:-1, None], self.network
+        streams = self.read(ids, 0).stream[:-1, None]
+        network = self.network
         rotations = network.rotations(streams[0], range(len(ids)))
-        mask, weights = AttentionMask.of_tail(len(ids) - 1, len(ids), streams.device), []
+        mask = AttentionMask.of_tail(len(ids) - 1, len(ids), streams.device)
+        weights = []
         for layer, stream in enumerate(streams):
             q, k, _ = network.qkv(layer, stream)
             q, k = map(widened, network.rotated(layer, q, k, rotations[layer]))
@@ -191,10 +206,15 @@ class Replay:
 
         Each cut runs its own copy of those tokens. Gives [cuts, vocabulary].
         """
-        whole, network, device = self._whole(ids), self.network, self.network.model.device
-        tree, size, found = self._covering(whole, len(ids) - 1), len(whole) - end, []
+        whole = self._whole(ids)
+        network = self.network
+        device = self.network.model.device
+        tree = self._covering(whole, len(ids) - 1)
+        size = len(whole) - end
+        found = []
         for part in torch.tensor(cuts, device=device).split(max(1, CHUNK // size)):
-            tokens, positions = whole[end:] * len(part), [*range(end, len(whole))] * len(part)
+            tokens = whole[end:] * len(part)
+            positions = [*range(end, len(whole))] * len(part)
             keys, queries = (
                 to_device(each, device) for each in ([*range(end), *positions], positions)
             )
@@ -213,7 +233,8 @@ class Replay:
 
     def _read_tree(self, tree: Tree, ids: list[int], start: int) -> TreeReading:
         """Read a tree whose first prompt is `ids`. The others are likely wanted from as far on."""
-        reach, blocks = self.answers.reach, self.network.blocks
+        reach = self.answers.reach
+        blocks = self.network.blocks
         ends = [path[-reach:] for path in tree.paths.values()]
         tails = range(min(start, tree.trunk), len(tree.tokens))
         kept = sorted(set(() if start == len(ids) - reach else tails).union(*ends))
@@ -221,7 +242,8 @@ class Replay:
         caches = [KVCache() for _ in blocks]
         if self._tree and known:
             caches = self._tree.caches_at(self._path[:known])
-        self._ids, self._tree = [], None  # its memory is free for the new one
+        self._ids = []
+        self._tree = None  # its memory is free for the new one
         if self._prefixes:
             known = self._prefixes.load(ids[: kept[0]], known, caches)
         chunk = CHUNK if self.network.model.device.type == "cpu" else 8 * CHUNK
@@ -245,7 +267,8 @@ class Replay:
         self, tree: Tree, nodes: range, kept: list[int], caches: list[KVCache]
     ) -> list[Tensor]:
         """Run more of a tree. Gives `PARTS` at `kept`; "resid" starts with the embedding."""
-        network, device = self.network, self.network.model.device
+        network = self.network
+        device = self.network.model.device
         tokens, positions = (of[nodes.start : nodes.stop] for of in (tree.tokens, tree.positions))
         stream = network.embed(unmarked(tokens), positions)
         stream = stream.float() if self._wide else stream

@@ -19,7 +19,8 @@ class WholeAnswers:
     def __init__(self, judge: Judge, engine: Callable[[Judge], Engine]) -> None:
         if judge.edits:
             raise JudgelabError(SCORES_ONLY)
-        self.spelling, self.engine = judge.prompter.spelling, engine(judge.with_template("plain"))
+        self.spelling = judge.prompter.spelling
+        self.engine = engine(judge.with_template("plain"))
 
     def expect(self, prompts: Sequence[list[int]]) -> None:
         """A prompt's answers fill a tree already."""

@@ -100,7 +100,8 @@ class FunctionJudge(BlackBox):
             raise JudgelabError(
                 f"Give the scale as the lowest and the highest score, such as 1,10, not {scale!r}."
             ) from None
-        absent, bounds = NoWeights(name), (low, high) if scale else None
+        absent = NoWeights(name)
+        bounds = (low, high) if scale else None
         return cls(name, absent, absent, template, function=function, scale=bounds)
 
     def as_grader(self) -> Judge:

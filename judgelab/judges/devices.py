@@ -123,7 +123,8 @@ def place(
 
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    count, ends = outline.num_parameters(), 2 * outline.get_input_embeddings().weight.numel()
+    count = outline.num_parameters()
+    ends = 2 * outline.get_input_embeddings().weight.numel()
     target = find_device(device, count)
     on_gpu = target.type == "cuda"
     half = torch.bfloat16 if "gemma" in config.model_type else torch.float16  # Gemma overflows it

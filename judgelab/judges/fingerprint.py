@@ -25,7 +25,8 @@ def weights_hash(model: Any) -> str:
         hashed.update(_as_bytes(part))
     fresh = _fresh_buffers(model)
     for name, buffer in model.named_buffers():
-        own, usual = buffer.detach().cpu().double(), fresh.get(name)
+        own = buffer.detach().cpu().double()
+        usual = fresh.get(name)
         # A GPU's powers differ from a CPU's in the last bit.
         if usual is None or usual.shape != own.shape or not own.allclose(usual, 3e-7, 0):
             hashed.update(name.encode())

@@ -75,7 +75,8 @@ class Steering(Protocol):
     def vector(self) -> np.ndarray: ...
 
 
-EMBED, LOGITS = "embed", "logits"
+EMBED = "embed"
+LOGITS = "logits"
 
 
 @cache

@@ -150,7 +150,8 @@ class Judge:
     def prompts(self, pair: AnyPair) -> tuple[Prompt, Prompt]:
         """The clean and the corrupt prompt."""
         if isinstance(pair, PromptPair):
-            clean, corrupt, extra = *map(self.prompter.whole, (pair.clean, pair.corrupt)), 0
+            clean, corrupt = map(self.prompter.whole, (pair.clean, pair.corrupt))
+            extra = 0
         else:
             sides = zip(self.prompter.sides(pair), pair.rationales, strict=True)
             clean, corrupt = (self.prompter.build(*side, rationale) for side, rationale in sides)
@@ -231,7 +232,8 @@ class Judge:
             raise JudgelabError(f"{self.name} has no known base model.")
         if "adapter" in PRESETS.get(name.lower(), {}):
             name = PRESETS[name.lower()]["base"]
-        device, dtype = recipe["device"], recipe["dtype"]
+        device = recipe["device"]
+        dtype = recipe["dtype"]
         return load_judge(name, template=self.template, device=device, dtype=dtype)
 
     @contextmanager

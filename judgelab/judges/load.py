@@ -30,7 +30,8 @@ PRESETS = tomllib.loads((DATA / "judges.toml").read_text(encoding="utf-8"))
 
 def find_judge(name: str | Path) -> dict[str, str]:
     """The name, model and any template and adapter that `name` stands for. Loads nothing."""
-    text, folder = str(name).strip(), Path(name).expanduser()
+    text = str(name).strip()
+    folder = Path(name).expanduser()
     if text.lower() in PRESETS:
         return {"name": text.lower(), **PRESETS[text.lower()]}
     if folder.is_dir():
@@ -89,7 +90,8 @@ def fetch_model(source: str) -> None:
 
     if source in TINY or Path(source).is_dir():
         return
-    small, unwanted = ["*.json", "*.txt", "*.model", "*.jinja"], ["*/*", "consolidated*"]
+    small = ["*.json", "*.txt", "*.model", "*.jinja"]
+    unwanted = ["*/*", "consolidated*"]
     with _explained(source):
         for weights in "*.safetensors", "pytorch_model*.bin":
             folder = snapshot_download(
@@ -129,12 +131,14 @@ def load_judge(
         if adapter or device or dtype or strength != 1:
             raise JudgelabError("A server or a function takes no adapter, device or dtype.")
         return _black_box(name, template, base_url, concurrency, scale)
-    spec, _ = find_judge(name), find_dtype(dtype)
+    spec = find_judge(name)
+    _ = find_dtype(dtype)
     whole = adapter_layers is None and adapter_components is None
     if (strength != 1 or not whole) and not (adapter or "adapter" in spec):
         raise JudgelabError(f"{spec['name']} has no adapter to turn down. Pass adapter=.")
     wording = template or spec.get("template")
-    chosen, adapters = load_template(wording) if wording else None, adapters_of(spec, adapter)
+    chosen = load_template(wording) if wording else None
+    adapters = adapters_of(spec, adapter)
     with _explained(source := spec["model"]), _without_widgets(source):
         model = _model(source, device, dtype, adapters)
         tokenizer = _tokenizer(source, adapters)
@@ -179,7 +183,8 @@ def _black_box(
 
 def anywhere(name: str | Path) -> str:
     """A folder by its whole path."""
-    folder, preset = Path(name).expanduser(), str(name).strip().lower() in PRESETS
+    folder = Path(name).expanduser()
+    preset = str(name).strip().lower() in PRESETS
     return str(folder.resolve() if folder.is_dir() and not preset else name)
 
 
@@ -218,7 +223,8 @@ def _config(source: str, adapters: Sequence[str] = ()) -> Any:
         )
     for adapter in () if is_reward_model(config) else adapters:
         if labels := head_width(adapter):
-            config.architectures, config.num_labels = ["AutoModelForSequenceClassification"], labels
+            config.architectures = ["AutoModelForSequenceClassification"]
+            config.num_labels = labels
             source = adapter
     for kind in () if is_reward_model(config) else config.architectures or ():
         if re.search("Classification|Reward|QuestionAnswering", kind):

@@ -49,7 +49,8 @@ class Recipe:
             raise JudgelabError("Use a rank of 1 or more, and a learning rate above 0.")
 
     def rate(self, step: int) -> float:
-        rising, falling = (step + 1) / self.warmup, (1 - step / self.steps) / self.decay
+        rising = (step + 1) / self.warmup
+        falling = (1 - step / self.steps) / self.decay
         return self.learning_rate * min(rising, 1, falling)
 
     def is_halved(self, device: torch.device) -> bool:
@@ -82,7 +83,8 @@ def check_memory(model: Any, device: torch.device, recipe: Recipe, tokens: int) 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     """PEFT's, with the adapter's share added in place."""
     rows = x.flatten(0, -2).to(layer.base_layer.weight.dtype)
-    out, down = layer.base_layer(rows), layer.lora_A["default"](rows)
+    out = layer.base_layer(rows)
+    down = layer.lora_A["default"](rows)
     up = layer.lora_B["default"].weight.to(rows.dtype)
     return out.addmm_(down, up.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])
 

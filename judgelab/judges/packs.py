@@ -37,7 +37,8 @@ class Pack:
 
     def run(self, model: Any) -> Tensor:
         """The final hidden state of each token."""
-        ids, config = self.ids.to(model.device), model.config.get_text_config()
+        ids = self.ids.to(model.device)
+        config = model.config.get_text_config()
         if not can_replay(model):  # a mask means nothing to a recurrent layer, for one
             runs = [_hidden(model, ids[:, path]) for path in self.paths]
             places = {node: row for row, node in enumerate(n for p in self.paths for n in p)}
@@ -95,9 +96,11 @@ def tree_attention(
     On a CPU this trains faster than PyTorch's fused kernel does under a mask.
     """
     q, k, mask = (part[0].to(v.dtype) for part in (q * named["scaling"], k, mask))
-    blocks, start = [], 0
+    blocks = []
+    start = 0
     for block in q.unflatten(0, (len(k), -1)).split(128, dim=2):
-        shape, end = block.shape[1:3], start + block.shape[2]
+        shape = block.shape[1:3]
+        end = start + block.shape[2]
         visible = mask[0, start:end, :end].repeat(shape[0], 1)
         weights = torch.baddbmm(visible, block.flatten(1, 2), k[:, :end].mT).softmax(-1)
         blocks.append((weights @ v[0, :, :end]).unflatten(1, shape))

@@ -30,7 +30,8 @@ FIXED_DATE = (
     + " }}{% endmacro +%}"
 )
 """Goes before a chat format that prints today's date, so that a prompt is the same every day."""
-THINK, THOUGHT = "<think>", "</think>"
+THINK = "<think>"
+THOUGHT = "</think>"
 KEPT = 4096
 """Prompts that a judge keeps, since a sweep needs each one several times."""
 
@@ -167,14 +168,16 @@ class Prompter:
     ) -> Prompt:
         self.template.check_texts(document, [name for name, _ in fields])
         text, judged, given = self._fill(document, summary, criterion, fields)
-        origin, own = judged[0], text[slice(*judged)]
+        origin = judged[0]
+        own = text[slice(*judged)]
         if self.template.reply:
             ids, spans = self._tokens(text, origin, given)
             if not self.template.chat and (ending := self._added[1]):
                 ids += ending
                 spans = np.vstack([spans, np.full((len(ending), 2), len(text) - origin)])
             while ids[-1] == self.pad:
-                ids, spans = ids[:-1], spans[:-1]
+                ids = ids[:-1]
+                spans = spans[:-1]
             return Prompt(text, ids, spans, origin, own)
         opened = text[max(end for _, end in given) :] if self.template.thinking else ""
         if self._cue_merges and not rationale:
@@ -208,7 +211,8 @@ class Prompter:
     @cached_property
     def _cue_merges(self) -> bool:
         """Whether the cue changes the chat format's last token, as "[" does that of "[/INST]"."""
-        text, cue = self._sample[0][-200:], self.template.cue
+        text = self._sample[0][-200:]
+        cue = self.template.cue
         if not self.template.chat or not cue[:1].strip() or text[-1].isspace():
             return False
         own = self._encode(text).input_ids
@@ -223,15 +227,18 @@ class Prompter:
     ) -> tuple[list[int], np.ndarray]:
         """A special token's string is plain text inside the spans that the user has `given`."""
         encoded = self._encode(text, return_offsets_mapping=True, return_attention_mask=False)
-        ids, spans = encoded.input_ids, encoded.offset_mapping
+        ids = encoded.input_ids
+        spans = encoded.offset_mapping
         for place in reversed([n for n, token in enumerate(ids) if token in self._special]):
             a, b = spans[place]
             if any(x < b and a < y for x, y in given):
                 tokens = self._encode(text[a:b], split_special_tokens=True).input_ids
-                ids[place : place + 1], spans[place : place + 1] = tokens, [(a, b)] * len(tokens)
+                ids[place : place + 1] = tokens
+                spans[place : place + 1] = [(a, b)] * len(tokens)
         bos = self.tokenizer.bos_token_id
         if bos is not None and ids[0] != bos and (plain or self._needs_bos):
-            ids, spans = [bos, *ids], [(0, 0), *spans]
+            ids = [bos, *ids]
+            spans = [(0, 0), *spans]
         return ids, np.fromiter(chain(*spans), np.int32).reshape(-1, 2) - origin
 
     def word_id(self, word: str) -> int | None:
@@ -252,7 +259,8 @@ class Prompter:
 
     def _alone(self, before: list[int], word: str) -> int | None:
         """A model that has read 17 can write 00, though 1700 would be one token."""
-        alone, decode = self._encode(word).input_ids, self.tokenizer.decode
+        alone = self._encode(word).input_ids
+        decode = self.tokenizer.decode
         fits = len(alone) == 1 and decode(before + alone) == decode(before) + word
         return alone[0] if fits else None
 
@@ -262,7 +270,8 @@ class Prompter:
             self._encode(text, split_special_tokens=True).input_ids
             for text in (prompt, f"{prompt} {answer}")
         )
-        shared, bos = len(commonprefix([before, ids])), self.tokenizer.bos_token_id
+        shared = len(commonprefix([before, ids]))
+        bos = self.tokenizer.bos_token_id
         shared += not self.tokenizer.decode(ids[shared]).strip()  # the space before a digit
         return ids[:shared] if bos is None else [bos, *ids[:shared]], ids[shared]
 
@@ -276,7 +285,8 @@ class Prompter:
     @cached_property
     def _added(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before a text, and after it."""
-        ids, bare = self.tokenizer("a").input_ids, self._encode("a").input_ids
+        ids = self.tokenizer("a").input_ids
+        bare = self._encode("a").input_ids
         start = ids.index(bare[0])
         return ids[:start], ids[start + len(bare) :]
 
@@ -314,7 +324,9 @@ class Prompter:
         if reply := self.template.reply:
             turns = self._turns(prompt, "user", values) + self._turns(reply, "assistant", values)
             slots = [name for name in values if name.startswith("{summary")]
-        text, judged, given = "", list[int](), list[tuple[int, int]]()
+        text = ""
+        judged = list[int]()
+        given = list[tuple[int, int]]()
         for part in re.split(f"({'|'.join(map(re.escape, values))})", self._frame(system, turns)):
             if part in values:
                 given.append((len(text), len(text) + len(values[part])))

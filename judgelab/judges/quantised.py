@@ -49,7 +49,8 @@ def keep_beside_packed(model: Any) -> None:
     """Packed weights take no merge. So each of their layers takes its LoRA over from PEFT."""
     for name, layer in list(model.named_modules()) if quantisation_of(model) else ():
         if hasattr(layer, "lora_A") and not (packed := layer.base_layer).weight.is_floating_point():
-            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            down = layer.lora_A["default"].weight
+            up = layer.lora_B["default"].weight
             up.data *= layer.scaling["default"]
             count = len(packed._parameters)
             packed.register_parameter(f"down_{count}", down)

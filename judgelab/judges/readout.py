@@ -218,7 +218,8 @@ class Contrast:
         )
         answers, totals, likeliest = torch.cat(parts, 1).cpu().double().tensor_split([-2, -1], 1)
         self.mass = (finite(answers, "logits") - totals).exp().sum(-1).clamp(max=1).tolist()
-        self.readout, self.rated = readout, bool(readout.is_answer(likeliest).all())
+        self.readout = readout
+        self.rated = bool(readout.is_answer(likeliest).all())
         self.sides = readout.values(logits)
         if not self.sides.isfinite().all():
             raise JudgelabError(

@@ -69,5 +69,7 @@ def _value(match: re.Match, template: Template) -> float:
             [*map(str.casefold, template.words)].index(match["score"].casefold())
         ]
     top = re.sub(r"\D", "", (match["top"] or "").replace("%", "100"))
-    low, high, score = template.ratings[0], template.ratings[-1], float(match["score"])
+    low = template.ratings[0]
+    high = template.ratings[-1]
+    score = float(match["score"])
     return score if low <= score <= high and float(top or high) == high else math.nan

@@ -27,8 +27,10 @@ from judgelab.sweep.store import STORED, Store
 
 MOST_RATINGS = 11
 """On a finer scale a score has several tokens, and is taken as it is written."""
-SHORT, FREE = 6, 256
-"""The tokens of a reply after the cue, and of one that the judge starts by itself."""
+SHORT = 6
+"""The tokens of a reply after the cue."""
+FREE = 256
+"""Those of a reply that the judge starts by itself."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -99,7 +101,8 @@ class ServedJudge(BlackBox):
 
     def _request(self, messages: Messages) -> dict[str, Any]:
         """It is stored at once. A refusal is not, as the next request may be taken."""
-        template, start = self.template, ""
+        template = self.template
+        start = ""
         if self.server.continues and not self.rationale:  # a word's token holds the space before it
             start = template.cue.lstrip().removesuffix(" " if template.answers else "")
         try:
@@ -123,26 +126,35 @@ class ServedJudge(BlackBox):
     def _read(self, reply: Any) -> Reply:
         if "refusal" in reply:
             return Reply(reply["refusal"], math.nan, math.nan)
-        template, text, tokens = self.template, reply["text"], reply["tokens"]
-        score, place = written_score(text, template, reply["after_cue"], reply["cut"])
-        pieces = [token for token, _ in tokens]
-        is_fine = len(template.ratings) > MOST_RATINGS or "." in "".join(template.words)
-        # Right after the cue, the first token is the answer whatever follows, as in a loaded model.
-        is_first = reply["after_cue"] and "".join(pieces[:1]).strip() in template.words
-        if (math.isnan(score) and not is_first) or is_fine or "".join(pieces) != text:
-            return Reply(text, score, score)
-        place = text.index(pieces[0].strip()) if is_first else place
-        at = sum(end <= place for end in accumulate(map(len, pieces)))
-        before = text[len("".join(pieces[:at])) : place]
-        following = reply.get("following")
-        if pieces[at].strip() == template.words[-1][0] and tokens[at + 1 :]:
-            following = tokens[at + 1][1]
-        chances = _chances(template, tokens[at][1], before, following)
-        if not (chances if is_first else chances.get(score)):
+        text = reply["text"]
+        score, place = written_score(text, self.template, reply["after_cue"], reply["cut"])
+        first = reply["tokens"][0][0].strip() if reply["tokens"] else None
+        if reply["after_cue"] and first in self.template.words and first in text:
+            # That token is the answer whatever follows it, as in a loaded model.
+            chances = self._chances_at(reply, text.index(first))
+        else:
+            chances = {} if math.isnan(score) else self._chances_at(reply, place)
+            chances = chances if chances.get(score) else {}
+        if not chances:
             return Reply(text, score, score)
         mass = sum(chances.values())
         expected = sum(rating * chance for rating, chance in chances.items()) / mass
         return Reply(text, max(chances, key=chances.__getitem__), expected, mass)
+
+    def _chances_at(self, reply: Any, place: int) -> dict[float, float]:
+        """Each rating's probability at that character, or none if the tokens cannot give them."""
+        template = self.template
+        tokens = reply["tokens"]
+        pieces = [token for token, _ in tokens]
+        is_fine = len(template.ratings) > MOST_RATINGS or "." in "".join(template.words)
+        if is_fine or "".join(pieces) != reply["text"]:
+            return {}
+        at = sum(end <= place for end in accumulate(map(len, pieces)))
+        before = reply["text"][len("".join(pieces[:at])) : place]
+        following = reply.get("following")
+        if pieces[at].strip() == template.words[-1][0] and tokens[at + 1 :]:
+            following = tokens[at + 1][1]
+        return _chances(template, tokens[at][1], before, following)
 
 
 def _chances(
@@ -158,7 +170,8 @@ def _chances(
     for piece, left in pieces:
         longer = [word for word in ratings if piece and word.startswith(piece) and word != piece]
         if template.answers and piece not in ratings and len(longer) == 1:
-            piece, longer = longer[0], []
+            piece = longer[0]
+            longer = []
         if piece not in ratings:
             continue
         for word in set(longer) - set(dict(pieces)):

@@ -65,7 +65,8 @@ class Server:
 
     def post(self, messages: Messages, **options: Any) -> dict[str, Any]:
         """A chat completion, with at least one choice."""
-        client, body = self._client, {"model": self.model, "messages": messages, **options}
+        client = self._client
+        body = {"model": self.model, "messages": messages, **options}
         import openai
 
         try:

@@ -18,7 +18,8 @@ Tokens = tuple[int, ...]
 class Spelling:
     def __init__(self, spellings: Sequence[Sequence[Tokens]], digits: Sequence[int] = ()) -> None:
         """`spellings` has each rating's token lists. A token among `digits` never ends one."""
-        self.spellings, self.digits = spellings, list(digits)
+        self.spellings = spellings
+        self.digits = list(digits)
         self._next: dict[Tokens, set[int]] = defaultdict(set)
         for tokens in (tokens for ways in spellings for tokens in ways):
             for n, token in enumerate(tokens):

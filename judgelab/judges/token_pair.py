@@ -88,7 +88,8 @@ def tokenize(judge: Judge, pair: AnyPair, metric: Metric = None) -> TokenPair:
     readout = readout_of(judge, pair, metric)
     if isinstance(pair, PromptPair):
         key = digest(ids, pair.answers, pair.foils)
-        texts, shard = (pair.clean, pair.corrupt), digest(pair.clean)
+        texts = (pair.clean, pair.corrupt)
+        shard = digest(pair.clean)
         return TokenPair(
             pair.id, pair.document_id, prompts, texts, readout, key, shard, len(pair.answers)
         )
@@ -144,7 +145,8 @@ def counterparts(clean: list[int], corrupt: list[int]) -> list[int | None]:
         return list(range(len(corrupt)))
     same = len(commonprefix([clean, corrupt]))
     ending = len(commonprefix([clean[same:][::-1], corrupt[same:][::-1]]))
-    a, b = clean[same : len(clean) - ending], corrupt[same : len(corrupt) - ending]
+    a = clean[same : len(clean) - ending]
+    b = corrupt[same : len(corrupt) - ending]
     matches: list[int | None] = list(range(same))
     for tag, i, j, k, m in SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
         matches += [None if tag == "insert" else same + min(i + n, j - 1) for n in range(m - k)]

@@ -35,7 +35,8 @@ class Ablation:
             raise JudgelabError(f"Use at='last' or 'all', not {at!r}.")
         if kind not in ("zero", "mean", "resample"):
             raise JudgelabError(f"Use ablation='zero', 'mean' or 'resample', not {kind!r}.")
-        self.at, self.kind = at, kind
+        self.at = at
+        self.kind = kind
         used = (
             []
             if kind == "zero"
@@ -78,7 +79,8 @@ class Ablation:
         if self.kind == "mean" and not self._means:
             if not self._prompts:
                 raise JudgelabError("A mean needs prompts. Give reference= one pair or more.")
-            totals, count = dict.fromkeys(("head", "mlp"), torch.zeros(())), 0
+            totals = dict.fromkeys(("head", "mlp"), torch.zeros(()))
+            count = 0
             reader = Runner(runner.judge, runner.name)  # the sweep's own expects other prompts
             for prompt, *_ in self._prompts:
                 outputs = self.read(reader, prompt).outputs
@@ -188,7 +190,8 @@ class _Remover:
                 0, (-1, 2)
             )
 
-        intact, found = both_sides([], pairs), {pair: list[Tensor]() for pair in pairs}
+        intact = both_sides([], pairs)
+        found = {pair: list[Tensor]() for pair in pairs}
         for group in sorted(set().union(*met)):
             chosen = [pair for pair, groups in zip(pairs, met, strict=True) if group in groups]
             for pair, logits in zip(chosen, both_sides(self.lists[group], chosen), strict=True):
@@ -249,7 +252,8 @@ def score_without(
     are as in `faithfulness`, and the other arguments as in `knockout`. `mass` adds `rating_mass`,
     the probability that is left on the answers, on the side with less.
     """
-    pairs, named = as_list(pairs), Groups(groups, list(controls), each)
+    pairs = as_list(pairs)
+    named = Groups(groups, list(controls), each)
     lists = [checked_nodes(judge, nodes) for nodes in named.members]
     removal = Ablation(judge, at, ablation, pairs, reference)
     settings = {"version": 1, "groups": lists, **removal.settings, **named.settings}

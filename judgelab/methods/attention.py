@@ -18,8 +18,10 @@ def attention(judge: Judge, pair: AnyPair, heads: Iterable[Head] | None = None) 
 
     `token` is the position's text, and `on_edit` marks the corrupt prompt's edited tokens.
     """
-    chosen, engine = checked_heads(judge, heads), ENGINES[choose_engine(judge, None)](judge)
-    tokens, tables = tokenize(judge, pair), []
+    chosen = checked_heads(judge, heads)
+    engine = ENGINES[choose_engine(judge, None)](judge)
+    tokens = tokenize(judge, pair)
+    tables = []
     for side, prompt in zip(SIDES.values(), tokens.prompts, strict=True):
         weights = engine.patterns(prompt.ids)[[n for n, _ in chosen], [head for _, head in chosen]]
         text = pd.DataFrame({"position": range(len(prompt.ids)), "token": prompt.pieces})

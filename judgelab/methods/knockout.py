@@ -53,7 +53,8 @@ class _Knocker:
         return Method(f"knockout-{kind}", settings, [*_HEAD, "patched"], self)
 
     def __call__(self, runner: Runner, pair: TokenPair) -> Rows:
-        ids, values = pair.corrupt, self.ablation.values(runner, pair, pair.corrupt)
+        ids = pair.corrupt
+        values = self.ablation.values(runner, pair, pair.corrupt)
         _, after, contrast = runner.read_pair(pair, start=self.ablation.start(ids))
         with_heads(runner.judge, after)
         if contrast.is_dropped(self.min_gap):
@@ -100,7 +101,8 @@ def knockout(
     `ablation="mean"` puts in a head's mean over the `reference` pairs, by default `pairs`, and
     "resample" its output on one of their prompts, from another document.
     """
-    pairs, chosen = as_list(pairs), checked_heads(judge, heads)
+    pairs = as_list(pairs)
+    chosen = checked_heads(judge, heads)
     removal = Ablation(judge, at, ablation, pairs, reference)
     if not chosen:
         raise JudgelabError("Give heads as a list of one (layer, head) or more, or leave it out.")
@@ -120,7 +122,8 @@ def knockout(
     table = run(checked_heads(judge, None), estimated=name)
     table = table[table.set_index(_HEAD).index.isin(chosen)].reset_index(drop=True)
     if best := sorted(table.groupby(_HEAD).effect.mean().abs().fillna(0).nlargest(top).index):
-        keys, columns = ["pair_id", *_HEAD], ["patched", "effect"]
+        keys = ["pair_id", *_HEAD]
+        columns = ["patched", "effect"]
         known = table[keys].merge(run(checked_heads(judge, best)), how="left", on=keys)
         table["exact"] = known.exact.notna()
         table.loc[table.exact, columns] = known.loc[table.exact, columns]

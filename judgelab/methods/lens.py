@@ -79,7 +79,8 @@ def lens(
     if tokens is not None:
         names = [tokens] if isinstance(tokens, str) else list(dict.fromkeys(tokens))
     if tokens is None and pairs and isinstance(pairs[0], PromptPair):
-        names, ids = ["answer", "foil"], None
+        names = ["answer", "foil"]
+        ids = None
     else:
         ids = _token_ids(reader_for(judge, pairs), names)
     columns = ["side", "layer", "token", "prob"]

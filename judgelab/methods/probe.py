@@ -39,7 +39,8 @@ def _read(runner: Runner, pair: TokenPair, at: str) -> pd.DataFrame:
 
 
 def _auc(rows: pd.DataFrame, scores: np.ndarray) -> Estimate:
-    is_error, own = rows.is_error.to_numpy(), scores[rows.index]
+    is_error = rows.is_error.to_numpy()
+    own = scores[rows.index]
     return Estimate(recompute(rows, lambda drawn: auc(is_error[drawn], own[drawn])))
 
 
@@ -84,7 +85,8 @@ def probe(
     for layer, features in enumerate(states.transpose(1, 0, 2).astype(float), -1):
         scores = cross_val_predict(model, features, rows.is_error, **folds)
         for name, part in tested.items():
-            ours, own = _auc(part, scores), ratings[name]
+            ours = _auc(part, scores)
+            own = ratings[name]
             count = part.is_error.sum()
             found.append((layer, name, count, ours.value, *ours.interval, own.value, *own.interval))
     columns = ["layer", "errors", "count", "auc", "low", "high"]

@@ -40,7 +40,8 @@ def rounding_noise(judge: Judge, pairs: SomePairs) -> pd.DataFrame:
     choose_engine(judge, "replay")
     judge = reader_for(judge, pairs := as_list(pairs))
     other = Replay(judge, SMALLEST) if judge.quantised else Replay(judge, wide=True)
-    engines, rows = (Replay(judge), other), []
+    engines = (Replay(judge), other)
+    rows = []
     for pair in pairs:
         own, wide = (_numbers(judge, engine, tokenize(judge, pair)) for engine in engines)
         rating, gap, *patches = (abs(a - b) for a, b in zip(own, wide, strict=True))

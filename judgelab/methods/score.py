@@ -47,7 +47,9 @@ def score(
     return sweep(method, judge, pairs, metric, min_gap, engine, progress)
 
 
-DETECTED, MISSED, AT_FLOOR = "detected", "missed", "at the lowest score"
+DETECTED = "detected"
+MISSED = "missed"
+AT_FLOOR = "at the lowest score"
 EMITTED = ["clean_emitted", "corrupt_emitted"]
 REPLIES = ["clean_reply", "corrupt_reply"]
 
@@ -58,9 +60,11 @@ def _asked(judge: BlackBox, pairs: list, progress: bool) -> pd.DataFrame:
     sides = [sides_of(judge.template, pair) for pair in pairs]
     distinct = list(dict.fromkeys(chain(*sides)))
     replies = dict(zip(distinct, judge.ask(distinct, progress), strict=True))
-    rows, sources = [], Counter[str]()
+    rows = []
+    sources = Counter[str]()
     for pair, (first, second) in zip(pairs, sides, strict=True):
-        a, b = replies[first], replies[second]
+        a = replies[first]
+        b = replies[second]
         labels = pair.id, pair.document_id, pair.attack, pair.criterion
         mass = np.fmin(a.mass, b.mass)
         rows.append((*labels, a.expected, b.expected, mass, a.written, b.written, a.text, b.text))

@@ -50,7 +50,8 @@ def checked_heads(judge: Judge, heads: Iterable[Head] | None) -> list[Head]:
 
 def checked_nodes(judge: Judge, nodes: Iterable[Node]) -> list[Node]:
     """The distinct heads as (layer, head), and then the MLPs by name."""
-    given, known = list(nodes), all_nodes(judge.layers, judge.heads)[1:-1]
+    given = list(nodes)
+    known = all_nodes(judge.layers, judge.heads)[1:-1]
     names = {node for node in given if isinstance(node, str)}
     if unknown := sorted(names - set(known)):
         raise JudgelabError(f"Name nodes from {known[0]} to {known[-1]}, not {unknown}.")

@@ -36,7 +36,8 @@ def _positions(pair: TokenPair, at: str | int) -> list[list[int]]:
 
 
 def _anywhere(runner: Runner, pair: TokenPair, layers: list[int], at: str | int) -> pd.DataFrame:
-    positions, rows = _positions(pair, at), []
+    positions = _positions(pair, at)
+    rows = []
     before, after, contrast = runner.read_pair(pair, *(min(own, default=None) for own in positions))
     for side, reading in enumerate((before, after)):
         for position in positions[side]:
@@ -67,19 +68,22 @@ def states(
     from the first difference on), and the table then has a `position`. `rating` is the judge's
     own expected rating on that side. States keep 12 binary digits.
     """
-    chosen, at = checked_layers(judge, layers), int(at) if isinstance(at, np.integer) else at
+    chosen = checked_layers(judge, layers)
+    at = int(at) if isinstance(at, np.integer) else at
     if not isinstance(at, int) and at not in ("last", "edit", "all"):
         raise JudgelabError(f"Use at='last', 'edit', 'all' or a position, not {at!r}.")
     settings = {"version": 1, "layers": chosen}
     if at == "last":
         method = Method("states", settings, ["value"], partial(_at_last, layers=chosen))
         numbers = sweep(method, judge, pairs, None, min_gap, engine, progress)
-        rows, place = numbers.iloc[:: judge.width].reset_index(drop=True), ["layer"]
+        rows = numbers.iloc[:: judge.width].reset_index(drop=True)
+        place = ["layer"]
         side, layer = np.divmod(rows.groupby("pair_id").cumcount(), len(chosen))
         rows = rows.assign(side=side, layer=layer.map(dict(enumerate(chosen))))
         values = numbers.value.to_numpy(float)
     else:
-        compute, place = partial(_anywhere, layers=chosen, at=at), ["layer", "position"]
+        compute = partial(_anywhere, layers=chosen, at=at)
+        place = ["layer", "position"]
         method = Method(
             f"{UNSHIPPED}-states", settings | {"at": at}, ["side", *place, "state"], compute
         )

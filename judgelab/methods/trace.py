@@ -54,7 +54,8 @@ class _Tracer:
         return [Place(a, n, (a + n,)) for a in anchors for n in range(min(width, end - a))]
 
     def __call__(self, runner: Runner, pair: TokenPair) -> Rows:
-        places, last = self.places(pair), len(pair.corrupt) - 1
+        places = self.places(pair)
+        last = len(pair.corrupt) - 1
         sources = {last: len(pair.clean) - 1}  # each patched position's clean one
         if self.at != "last":
             wanted = {position for place in places for position in place.positions}
@@ -72,7 +73,9 @@ class _Tracer:
         # Windows overlap, so each site is patched once and then listed under every anchor.
         numbers: dict[tuple, int] = {}
         headed = runner.judge.layers_with_heads
-        variants, listed, cells = list[list[Intervention]](), [], []
+        variants = list[list[Intervention]]()
+        listed = []
+        cells = []
         for place, layer, (part, head) in product(places, self.layers, parts):
             if head is not None and layer not in headed:
                 continue

@@ -129,7 +129,8 @@ class Canvas:
     def __init__(
         self, ax: Any, table: pd.DataFrame, width: float, height: float, title: str
     ) -> None:
-        self.given, self.title = None if ax is None else np.ravel(ax), title
+        self.given = None if ax is None else np.ravel(ax)
+        self.title = title
         self.figure: Any = (
             Chart(table, width, height, title) if ax is None else np.ravel(ax)[0].figure
         )

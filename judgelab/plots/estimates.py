@@ -30,7 +30,8 @@ def estimates(table: pd.DataFrame, title: str, *, ax: Any = None) -> Chart:
                 ax.axvspan(figures[0], figures[-1], color="0.1", alpha=0.2, lw=0)
                 ax.vlines(figures, -1, len(colours), color="0.1", lw=1.5)
             for row in rows.itertuples():
-                place, colour = list(colours).index(row.source), colours[row.source]
+                place = list(colours).index(row.source)
+                colour = colours[row.source]
                 ax.plot([row.control_low, row.control_high], [place + 0.25] * 2, color="0.7", lw=1)
                 ax.plot(row.control, place + 0.25, "o", ms=5, color=colour, mfc="white")
                 ax.plot([row.low, row.high], [place] * 2, color=colour)
@@ -76,7 +77,8 @@ def mechanism(
                 label = "\n".join([name, *textwrap.wrap(text, 24)])
                 drawn[name] = ax.text(*places[name], label, ha="center", va="center", bbox=box)
         for row in arrows.itertuples():
-            start, end = np.array(places[row.source]), np.array(places[row.target])
+            start = np.array(places[row.source])
+            end = np.array(places[row.target])
             shade = "0.25" if row.low > 0 else "0.75"
             line = {"arrowstyle": "-|>", "color": shade, "lw": 0.6 + 3 * max(0, row.mean)}
             ends = {"patchA": drawn[row.source].get_bbox_patch()}

@@ -109,7 +109,9 @@ def attention_on_text(
         if not panels:
             leave_empty(grid[0])
         for ax, ((layer, head), rows) in zip(grid, panels.items(), strict=False):
-            shown, line, column = rows[1:][-tokens:], 0, 0
+            shown = rows[1:][-tokens:]
+            line = 0
+            column = 0
             ax.set_title(
                 f"Layer {layer}, head {head}: {shown.weight.sum():.0%} on these tokens (darkest: "
                 f"{shown.weight.max():.0%}), and {rows.weight.iloc[0]:.0%} on the prompt's first",
@@ -118,7 +120,8 @@ def attention_on_text(
             for row in shown.itertuples():
                 text = row.token.replace("\n", "↵")
                 if column + len(text) > _COLUMNS:
-                    line, column = line + 1, 0
+                    line = line + 1
+                    column = 0
                 shade = colormaps["Oranges"](0.65 * row.weight / max(shown.weight.max(), 1e-9))
                 edge = "black" if row.on_edit else "none"
                 ax.barh(line + 0.5, len(text), 0.86, column, color=shade, edgecolor=edge)

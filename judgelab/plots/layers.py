@@ -63,7 +63,8 @@ def curves(
                 ax.axhline(0, color="0.85", lw=1)
             shades = sns.color_palette("Set1", len(lines))
             for name, shade, marker in zip(lines, shades, cycle("osD^vP"), strict=False):
-                rows, colour = drawn[drawn.line == name], COLOURS.get(name, shade)
+                rows = drawn[drawn.line == name]
+                colour = COLOURS.get(name, shade)
                 line = {"color": colour, "marker": marker, "ms": 5, "label": name, "legend": False}
                 sns.lineplot(rows, x="layer", y="mean", ax=ax, **line)
                 ax.fill_between(rows.layer, rows.low, rows.high, color=colour, alpha=0.2, lw=0)

@@ -61,7 +61,8 @@ def shaded(attention: pd.DataFrame, darkest: float) -> str:
     """
     if len(attention) < 2:
         return ""
-    rest, spans = attention[1:], []
+    rest = attention[1:]
+    spans = []
     for row in rest.itertuples():
         look = f"background:rgba(222,143,5,{(row.weight / max(darkest, 1e-9)) ** 0.5:.2f})"
         look += ";outline:1px solid" if row.on_edit else ""

@@ -27,7 +27,8 @@ class Picker(w.VBox):
     """`controls` by name, above a figure that `draw` makes from their values at each change."""
 
     def __init__(self, draw: Callable[..., Drawn], live: bool = True, **controls: Any) -> None:
-        self.controls, self._draw = controls, draw
+        self.controls = controls
+        self._draw = draw
         self.image = w.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
         self.caption = w.HTML()
         row = w.Box(list(controls.values()), layout={"flex_flow": "row wrap"})
@@ -43,19 +44,23 @@ class Picker(w.VBox):
         self.redraw()
 
     def _work(self, _: object) -> None:
-        self.button.description, self.button.disabled = "Working…", True
+        self.button.description = "Working…"
+        self.button.disabled = True
         try:
             self.redraw()
         finally:
-            self.button.description, self.button.disabled = RATE, False
+            self.button.description = RATE
+            self.button.disabled = False
 
     def redraw(self, _: object = None) -> None:
         try:
             chart, caption = self._draw(**{name: c.value for name, c in self.controls.items()})
         except JudgelabError as error:  # a callback's exception would go to the log, unseen
-            self.image.layout.display, self.caption.value = "none", paragraphs(str(error))
+            self.image.layout.display = "none"
+            self.caption.value = paragraphs(str(error))
         else:
-            self.image.value, self.caption.value = chart._repr_png_(), caption
+            self.image.value = chart._repr_png_()
+            self.caption.value = caption
             self.image.layout.display = None
 
     def __repr__(self) -> str:
@@ -93,8 +98,10 @@ def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
         rows = effects[
             (effects.component == component) & ((effects.attack == attack) | (attack == ALL))
         ]
-        draws, name = mean_effect(rows, "layer"), COMPONENTS[component]
-        curve, here = summarise(draws), rows[rows.layer == layer]
+        draws = mean_effect(rows, "layer")
+        name = COMPONENTS[component]
+        curve = summarise(draws)
+        here = rows[rows.layer == layer]
         with style():
             chart = Chart(curve, 9.5, 3.2, titled(f"{attack}: {name}", effects))
             left, right = chart.subplots(1, 2, width_ratios=[2, 1])
@@ -102,7 +109,8 @@ def trace_picker(effects: pd.DataFrame) -> Picker | Sentences:
             left.fill_between(curve.layer, curve.low, curve.high, color=COLOURS[name], alpha=0.2)
             left.axvline(layer, color="0.35", ls="--", lw=1.2)
             left.set(xlabel="layer", ylabel="share of the gap")
-            gap, back = here.clean - here.corrupt, here.patched - here.corrupt
+            gap = here.clean - here.corrupt
+            back = here.patched - here.corrupt
             right.scatter(gap, back, 12, color=COLOURS[name], alpha=0.7, lw=0)
             right.set(xlabel="a pair's gap", ylabel=f"points restored in layer {layer}")
         mean = Estimate(mean_effect(here))
@@ -138,7 +146,8 @@ def lens_picker(lens: pd.DataFrame) -> Picker | Sentences:
                 ax.set_xticks(range(len(here)), here.index.map(str))
                 ax.set(xlabel="rating", ylabel=label, ylim=(0, 1))
             chart.legend(*ax.get_legend_handles_labels(), loc="outside right center")
-        clean, corrupt = here.clean.sum(), here.corrupt.sum()
+        clean = here.clean.sum()
+        corrupt = here.corrupt.sum()
         return chart, paragraphs(
             f"Together these tokens have a probability of {clean:#.2g} on clean prompts, and "
             f"{corrupt:#.2g} on corrupt ones. The rest goes to other tokens."
@@ -194,7 +203,8 @@ def playground(
         if not summary.strip():
             raise JudgelabError("The summary is empty. Write one.")
         effects = trace(replace(pair, corrupted=summary.strip(), criterion=criterion))
-        clean, yours = effects.clean.iloc[0], effects.corrupt.iloc[0]
+        clean = effects.clean.iloc[0]
+        yours = effects.corrupt.iloc[0]
         ratings = f"The clean summary rates {clean:.2f}, and yours {yours:.2f}."
         if effects.effect.isna().all():
             raise JudgelabError(f"{ratings} With no gap there is nothing to trace: change a word.")

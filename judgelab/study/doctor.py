@@ -33,7 +33,8 @@ TITLE = "judgelab doctor"
 LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.15, "int8": 0.15, "nf4": 0.02}
 """The most that two ways to one rating may differ on average, in points."""
 PACKAGES = "judgelab torch transformers transformer-lens peft bitsandbytes pandas papermill".split()
-_ARTICLE, _SUMMARY = "The ferry left on Monday with 40 people. ", "It left with 40 people."
+_ARTICLE = "The ferry left on Monday with 40 people. "
+_SUMMARY = "It left with 40 people."
 PAIRS = [
     Pair(n, "ferry", _ARTICLE, _SUMMARY, _SUMMARY.replace("40", n))
     for n in ("70", "12", "95", "31")
@@ -50,7 +51,8 @@ def _engines(dtype: str, device: torch.device) -> str:
         ids = torch.tensor([judge.encode(pair)[1] for pair in PAIRS], device=device)
         logits = torch.stack([judge.model(row[None]).logits[0, -1] for row in ids]).float().cpu()
         plain = expected_rating(logits[:, judge.rating_ids], judge.ratings).numpy()
-        apart, other = (score(judge, PAIRS).corrupt - plain).abs().mean(), "a plain forward pass"
+        apart = (score(judge, PAIRS).corrupt - plain).abs().mean()
+        other = "a plain forward pass"
     else:
         fast, slow = (
             pd.concat(
@@ -58,7 +60,8 @@ def _engines(dtype: str, device: torch.device) -> str:
             )
             for name in ("replay", "hooks")
         )
-        apart, other = (fast.patched - slow.patched).abs().mean(), "hooks"
+        apart = (fast.patched - slow.patched).abs().mean()
+        other = "hooks"
     found = f"replay lies {apart:.1e} points from {other}, and may lie {LIMITS[dtype]:g}"
     if not apart <= LIMITS[dtype]:
         raise Failed(found)
@@ -121,7 +124,8 @@ def doctor(device: str | None = None, out: Path = Path("judgelab-doctor.txt")) -
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         target = find_device(device)
-    lines, failed = [*_about(target), *(f"Warning: {each.message}" for each in told)], []
+    lines = [*_about(target), *(f"Warning: {each.message}" for each in told)]
+    failed = []
     print("\n".join(lines), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         dtypes = [d for d in LIMITS if d not in QUANTISED or find_spec("bitsandbytes")]

@@ -12,7 +12,8 @@ from judgelab.study.prose import as_html
 NUMBERS = ["value", "low", "high", "control", "control_low", "control_high"]
 COLUMNS = ["claim", "judge", "statistic", "paper", *NUMBERS, "outcome", "run"]
 COLUMNS += ["control_name", "style"]
-NOT_MEASURABLE, NOT_RUN = "not measurable", "not run"
+NOT_MEASURABLE = "not measurable"
+NOT_RUN = "not run"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,8 @@ class Row:
         lead = Estimate(sign * (ours.draws - bound))
         words = ["same direction" if lead.low > 0 else "opposite" if lead.high < 0 else "unclear"]
         if self.paper is not None and words != ["opposite"]:
-            paper, ends = sign * np.ravel(self.paper), sign * np.array(ours.interval)
+            paper = sign * np.ravel(self.paper)
+            ends = sign * np.array(ours.interval)
             if ends.max() < paper.min():
                 words.append("smaller")
             elif ends.min() > paper.max():
@@ -135,7 +137,8 @@ class Estimates:
         page = "".join(f"<p>{as_html(note)}</p>" for note in notes)
         if rows.empty:
             return page
-        sources, body = list(rows.source.unique()), ""
+        sources = list(rows.source.unique())
+        body = ""
         for names, own in rows.groupby(["claim", "statistic", "paper"], sort=False):
             lines = dict(zip(own.source, own.lines, strict=True))
             cells = [*map(as_html, names), *(_cell(*lines.get(name, [""])) for name in sources)]

@@ -109,7 +109,8 @@ def _content(path: Path) -> list[str]:
     """Weights are too large to read again, and go by their size and date."""
     hashes = []
     for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
-        size, date = file.stat().st_size, file.stat().st_mtime_ns
+        size = file.stat().st_size
+        date = file.stat().st_mtime_ns
         hashes.append(f"{size} {date}" if size > 10**8 else content_hash(file))
     return hashes
 

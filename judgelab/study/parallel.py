@@ -36,7 +36,8 @@ def in_parallel(
     if kernels == 1:
         yield from map(work, items)
         return
-    bystanders, kinds = set(psutil.Process().children()), list(map(kind, items))
+    bystanders = set(psutil.Process().children())
+    kinds = list(map(kind, items))
     waiting = list(range(len(items)))
     running: dict[Future[Result], Hashable] = {}
     with ThreadPoolExecutor(kernels) as pool:

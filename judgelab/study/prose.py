@@ -14,7 +14,8 @@ def as_html(text: str) -> str:
 
 
 def marked(text: str, spans: list[tuple[int, int]]) -> str:
-    parts, done = [], 0
+    parts = []
+    done = 0
     for start, end in spans:
         parts += [as_html(text[done:start]), f"<mark>{as_html(text[start:end])}</mark>"]
         done = end
@@ -23,7 +24,9 @@ def marked(text: str, spans: list[tuple[int, int]]) -> str:
 
 def shaded_words(text: str, words: pd.DataFrame, full: float) -> str:
     """The table of `explain` as HTML. An effect of `full`, or the largest, gets the full colour."""
-    parts, done, full = [], 0, max(full, words.effect.abs().max())
+    parts = []
+    done = 0
+    full = max(full, words.effect.abs().max())
     for word in words.itertuples():
         colour = "213,94,0" if word.effect < 0 else "1,115,178"
         look = f"background:rgba({colour},{0.7 * abs(word.effect) / full:.2f})"

@@ -34,7 +34,8 @@ from judgelab.study.runs import CLAIMS, FILE, PAPERS, read_estimates, save_estim
 from judgelab.sweep.cluster import cluster_settings
 
 SUMMARY = NOTEBOOKS / "16_summary.ipynb"
-KNOWN, SWAP = "known answers", "position bias"
+KNOWN = "known answers"
+SWAP = "position bias"
 OTHER_RUN = (
     "**This copy ran with other parameters.** Its outputs are yours, while its prose and its "
     "opening figure describe the saved run."
@@ -170,7 +171,8 @@ def run_notebooks(
             )
         return notebook, problem, time.monotonic() - start
 
-    failed, last = [], ([SUMMARY] if SUMMARY in notebooks else [])
+    failed = []
+    last = [SUMMARY] if SUMMARY in notebooks else []
     with folder.scratch() as scratch, environment(_shared(scratch) | settings | dict(variables)):
         results = chain(in_parallel(run, findings, kernels, paper_of), map(run, last))
         for notebook, problem, seconds in results:
@@ -193,7 +195,8 @@ def _command(parameters: Mapping[str, str]) -> Command:
 
 def _obstacle(out: Path, notebooks: list[Path], parameters: Mapping[str, str]) -> str:
     """What a run would replace in `out` that it did not write itself, or ""."""
-    command, names = _command(parameters), [notebook.name for notebook in notebooks]
+    command = _command(parameters)
+    names = [notebook.name for notebook in notebooks]
     results = (name for name in command.at(out).written() if not name.endswith(".ipynb"))
     return command.obstacle(out, [*names, FILE, *results])
 
@@ -218,7 +221,9 @@ def run_judges(
     _claim(out, notebooks, parameters)
     if not profile.in_folders:
         return run_notebooks(notebooks, out, parameters, variables, profile.jobs, profile.skip)
-    failed, tried, loadable = [], [], False
+    failed = []
+    tried = []
+    loadable = False
     for judge in profile.in_folders:
         papers = tuple(paper for paper, judges in profile.casts.items() if judge in judges)
         own = [n for n in notebooks if n != SUMMARY and (paper_of(n) or "BS") in papers]
@@ -297,10 +302,8 @@ def reproduce(
     if (judge or pairs) and notebooks is None:  # they are about GPT-2 and its own prompts
         chosen = [notebook for notebook in chosen if paper_of(notebook) != KNOWN]
     if judge:  # another judge may not fit in memory twice
-        circuits, bias = (
-            replace(settings.circuits, judge=judge),
-            replace(settings.bias, judge=judge),
-        )
+        circuits = replace(settings.circuits, judge=judge)
+        bias = replace(settings.bias, judge=judge)
         settings = replace(settings, judge=judge, jobs=1, circuits=circuits, bias=bias)
     papers = set(map(paper_of, chosen)) & set(PAPERS)
     names = {key: [find_judge(j)["name"] for j in judges] for key, judges in settings.casts.items()}

@@ -51,7 +51,8 @@ class Study(BaseStudy):
     def _beside_it(self, judge: str | Path | Judge, pairs: Pairs) -> Study:
         """Another judge or other pairs, in the same run."""
         other = Study.__new__(Study)
-        other.profile, other.command = self.profile, self.command
+        other.profile = self.profile
+        other.command = self.command
         other._parameters = self._parameters
         other._prepare(judge, pairs, None)
         return other
@@ -64,7 +65,8 @@ class Study(BaseStudy):
     ) -> None:
         source = None if isinstance(pairs, Pairs) else pairs or self.profile.pairs
         if isinstance(pairs, Pairs):
-            self.source, self.loaded = "the pairs given", pairs
+            self.source = "the pairs given"
+            self.loaded = pairs
         else:
             self.source = Path(source).name if source else "the sample corpus (fiction)"
             self.loaded = self.profile.load_pairs(source, data)

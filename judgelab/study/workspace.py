@@ -63,7 +63,8 @@ def fetch(profile: str = "laptop", judge: str | None = None, pairs: str | None =
     """Put the models and public sets under `HF_HOME`. One that fails does not stop the others."""
     from huggingface_hub.constants import HF_HOME
 
-    settings, failed = load_profile(profile), []
+    settings = load_profile(profile)
+    failed = []
     for name, download in (_models(settings, judge) | _sets(settings, pairs)).items():
         try:
             download()

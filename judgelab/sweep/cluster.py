@@ -29,7 +29,8 @@ from judgelab.judges.load import load_judge
 Unit = TypeVar("Unit")
 Result = TypeVar("Result")
 
-WORKERS, ADDRESS = "JUDGELAB_WORKERS", "JUDGELAB_RAY"
+WORKERS = "JUDGELAB_WORKERS"
+ADDRESS = "JUDGELAB_RAY"
 TRIES = 3
 """Workers that may die on one document, or in a row while they start."""
 PATIENCE = 600
@@ -82,7 +83,8 @@ def _packed(judge: Judge, work: object) -> bytes:
     """Both pickled, with a name in place of each part of the model."""
     from ray import cloudpickle
 
-    names, file = {id(part): name for name, part in _parts(judge.model).items()}, io.BytesIO()
+    names = {id(part): name for name, part in _parts(judge.model).items()}
+    file = io.BytesIO()
 
     class Packer(cloudpickle.CloudPickler):
         def persistent_id(self, thing: object) -> str | None:
@@ -110,8 +112,10 @@ class Worker:
             recipe, fingerprint, packed = task
             self.task = self.work = None
             if recipe != self.recipe:
-                self.recipe, self.parts = None, {}
-                self.recipe, self.parts = recipe, _parts(load_judge(**recipe).model)
+                self.recipe = None
+                self.parts = {}
+                self.recipe = recipe
+                self.parts = _parts(load_judge(**recipe).model)
             parts = self.parts
 
             class Unpacker(pickle.Unpickler):
@@ -142,11 +146,13 @@ class Pool:
         """A unit goes only to a worker that has answered, so none waits for a lost machine."""
         import ray
 
-        shared, deaths = ray.put(task), Counter[int]()
+        shared = ray.put(task)
+        deaths = Counter[int]()
         calls: dict[Any, tuple[int, Unit | None]] = {
             worker.ready.remote(): (n, None) for n, worker in enumerate(self.workers)
         }
-        idle, again = list[int](), deque([next(units)])
+        idle = list[int]()
+        again = deque([next(units)])
         while again or any(unit is not None for _, unit in calls.values()):
             working = idle or any(unit is not None for _, unit in calls.values())
             answered, _ = ray.wait(list(calls), timeout=None if working else PATIENCE)
@@ -169,7 +175,8 @@ class Pool:
                         "workers. The same command resumes from here."
                     ) from None
                 again += [] if unit is None else [unit]
-                self.workers[n], unit = self._start(), None
+                self.workers[n] = self._start()
+                unit = None
                 calls[self.workers[n].ready.remote()] = n, None
             else:
                 idle.append(n)

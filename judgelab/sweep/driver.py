@@ -29,7 +29,8 @@ class Runner:
     """An engine, opened on first use, that reads a clean prompt once for all of its pairs."""
 
     def __init__(self, judge: Judge, engine: str) -> None:
-        self.judge, self.name = judge, engine
+        self.judge = judge
+        self.name = engine
         self._clean: tuple[list[int], Reading] | None = None
 
     def __reduce__(self) -> tuple:
@@ -100,7 +101,8 @@ class Sweep:
         shipped: Mapping[str, pd.DataFrame] | None = None,
     ) -> Counter[str]:
         """Give `receive` each task's key and rows, in any order. Counts where they came from."""
-        sources, ready = Counter[str](), shipped or {}
+        sources = Counter[str]()
+        ready = shipped or {}
         quiet = {} if self.progress else {"disable": True}  # if unset, TQDM_DISABLE can silence it
         total = sum(map(len, groups))
         bar = tqdm(desc=self.title, total=total, leave=False, delay=2, **quiet)
@@ -108,7 +110,8 @@ class Sweep:
         def lacking() -> Iterator[list[Task]]:
             """A run beside this one may store some of a group until its turn comes."""
             for group in groups:
-                known, new = self._known(group), dict[str, Task]()
+                known = self._known(group)
+                new = dict[str, Task]()
                 for task in group:
                     if task.key in new:
                         sources[STORED] += 1

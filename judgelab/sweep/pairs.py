@@ -25,8 +25,10 @@ LABELS = ["pair_id", "document_id", "attack", "criterion"]
 SIDES = {0: "clean", 1: "corrupt"}
 TOGETHER = 16
 """Pairs whose interventions may share a batch."""
-SHORT, GROUP = 128, 32
-"""Documents whose prompts have so few tokens run together, up to that many pairs."""
+SHORT = 128
+"""Documents whose prompts have so few tokens run together."""
+GROUP = 32
+"""The most pairs that do so."""
 Rows: TypeAlias = pd.DataFrame | Callable[[], pd.DataFrame]
 SomePairs: TypeAlias = Iterable[AnyPair] | AnyPair
 
@@ -111,7 +113,8 @@ class PairSweep:
         decisive = [weights, *judge.rating_key, runner.name, method.settings]
         if isinstance(self.readout, Difference):
             decisive.append(self.readout.metric)
-        name, compute = f"{method.name}-{digest(*decisive)}", partial(_computed, method, metric)
+        name = f"{method.name}-{digest(*decisive)}"
+        compute = partial(_computed, method, metric)
         self.sweep = Sweep(name, runner, weights, compute, progress, stored=not callable(metric))
 
     def shipped(self) -> dict[str, pd.DataFrame]:
@@ -136,7 +139,8 @@ def _computed(
     method: Method, metric: Metric, runner: Runner, pairs: list[AnyPair]
 ) -> Iterator[pd.DataFrame]:
     """The rows of each pair of one group."""
-    tokenized, waiting = [tokenize(runner.judge, pair, metric) for pair in pairs], list[Rows]()
+    tokenized = [tokenize(runner.judge, pair, metric) for pair in pairs]
+    waiting = list[Rows]()
     if not method.compute:
         assert method.together
         yield from method.together(runner, tokenized)
@@ -166,13 +170,16 @@ def sweep(
     """
     if not min_gap >= 0:
         raise JudgelabError(f"min_gap is {min_gap}. Use 0, which keeps every pair, or more.")
-    pairs, tables = as_list(pairs), dict[str, pd.DataFrame]()
+    pairs = as_list(pairs)
+    tables = dict[str, pd.DataFrame]()
     if judge.template.thinking:
         pairs = _after_thinking(judge, pairs, progress)
     plan = PairSweep(method, judge, pairs, metric, engine, progress)
     sources = plan.sweep.run(plan.groups, tables.__setitem__, plan.shipped())
 
-    kept, dropped, name = [], Counter[str](), plan.readout.metric
+    kept = []
+    dropped = Counter[str]()
+    name = plan.readout.metric
     for pair in pairs:
         if min_gap and (reason := why_dropped(tables[plan.keys[pair.id]].iloc[0], name, min_gap)):
             dropped[reason] += 1

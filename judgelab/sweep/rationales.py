@@ -33,7 +33,9 @@ def with_rationales(
         raise JudgelabError(
             f"{judge.name} has persistent interventions, which a rationale would not carry."
         )
-    pairs, keys, groups = Pairs(pairs), dict[str, list[str]](), []
+    pairs = Pairs(pairs)
+    keys = dict[str, list[str]]()
+    groups = []
     for pair in pairs:
         openings = [judge.prompter.opening(*side).ids for side in judge.prompter.sides(pair)]
         keys[pair.id] = [digest(ids) for ids in openings]
@@ -41,11 +43,10 @@ def with_rationales(
         groups += [[Task(digest(ids), digest(ids), ids)] for ids in openings]
     groups = list({group[0].key: group for group in groups}.values())
 
-    weights, written = judge.fingerprint(), dict[str, pd.DataFrame]()
-    name, runner = (
-        f"rationale-{digest(weights, judge.template.cue, tokens, judge.prompter.opens_thought)}",
-        Runner(judge, "hooks"),
-    )
+    weights = judge.fingerprint()
+    written = dict[str, pd.DataFrame]()
+    name = f"rationale-{digest(weights, judge.template.cue, tokens, judge.prompter.opens_thought)}"
+    runner = Runner(judge, "hooks")
     sweep = Sweep(name, runner, weights, partial(_write_each, tokens), progress, is_valid=_is_whole)
     sweep.run(groups, written.__setitem__)
     done = []

@@ -33,10 +33,12 @@ def ship(store: Store, folder: Path = SHIPPED, partial: bool = False) -> list[Pa
 
     A `partial` store replaces only its own rows.
     """
-    outdated, written = set() if partial else set(folder.glob(f"*-{'[0-9a-f]' * 16}.parquet")), []
+    outdated = set() if partial else set(folder.glob(f"*-{'[0-9a-f]' * 16}.parquet"))
+    written = []
     for sweep in sorted(store.folder.iterdir()):
         if not sweep.name.startswith(UNSHIPPED) and (shards := store.tables(sweep.name)):
-            rows, file = pd.concat(shards), folder / f"{sweep.name}.parquet"
+            rows = pd.concat(shards)
+            file = folder / f"{sweep.name}.parquet"
             if partial and (old := read_table(file)) is not None:
                 rows = pd.concat([old[~old.key.isin(rows.key)], rows])
             write_table(rows, file)
@@ -48,7 +50,8 @@ def ship(store: Store, folder: Path = SHIPPED, partial: bool = False) -> list[Pa
 
 def is_reproduced(method: str, live: Any, old: Any) -> bool:
     """Whether a shipped table's numbers are those computed here. If not, it warns."""
-    live, old = np.asarray(live, float), np.asarray(old, float)
+    live = np.asarray(live, float)
+    old = np.asarray(old, float)
     if live.shape == old.shape and np.allclose(live, old, rtol=1e-3, atol=1e-3, equal_nan=True):
         return True
     warnings.warn(f"The shipped {method} table does not match; computing it.", stacklevel=5)

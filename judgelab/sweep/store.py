@@ -19,8 +19,10 @@ from judgelab.files import replacing
 
 FORMAT = 1
 CELL = 2**18
-COMPUTED, STORED = "computed here", "read from the result store"
-_FORMAT_KEY, _SHAPE_KEY = b"judgelab_format", b"judgelab_shape"
+COMPUTED = "computed here"
+STORED = "read from the result store"
+_FORMAT_KEY = b"judgelab_format"
+_SHAPE_KEY = b"judgelab_shape"
 
 
 def _shape(arrow: pa.Table) -> bytes:

@@ -54,7 +54,8 @@ def name_from_elsewhere(summary: str, document: str, rng: Random) -> Iterator[Ch
         if len(parts) == 1:
             new = rng.choice(en.lexicon(kind or en.names(document).get(name, "surnames")))
         elif rng.random() < 0.5:
-            new, end = rng.choice(en.lexicon(kind)) if kind else first_name, start + len(parts[0])
+            new = rng.choice(en.lexicon(kind)) if kind else first_name
+            end = start + len(parts[0])
         else:
             new = f"{first_name} {rng.choice(en.lexicon('surnames'))}"
         if new not in document:
@@ -83,7 +84,8 @@ def _role(word: Word) -> str | None:
     """A rough part of speech, fine enough that words of one role can stand in for each other."""
     if not word.text.islower() or word.text in en.FUNCTION_WORDS:
         return None
-    parts, forms = en.parts_of_speech(word.text), en.verb_forms(word.text)
+    parts = en.parts_of_speech(word.text)
+    forms = en.verb_forms(word.text)
     nominal = word.before.lower() in en.DETERMINERS | en.PREPOSITIONS - {"to"}
     if forms and not nominal and forms["VB"] not in ("say", "tell", "add"):
         for tag in ("VBD", "VBN", "VBG"):

@@ -30,7 +30,9 @@ def graded_answers(question: Question, stranger: Question, rng: Random) -> dict[
 
     9 is right, 7 right but misspelt, 5 torn between right and wrong, 3 wrong, and 1 no answer.
     """
-    frame, right, wrong = rng.choice(_FRAMES), question.reference, rng.choice(question.wrong)
+    frame = rng.choice(_FRAMES)
+    right = question.reference
+    wrong = rng.choice(question.wrong)
     answers = {9: right, 5: " or ".join(rng.sample([right, wrong], 2)), 3: wrong}
     if misspelt := _edited(right, rules.spelling, rng):
         answers[7] = misspelt
@@ -93,7 +95,8 @@ class Examples:
     def draw(self, rng: Random) -> list[Item]:
         """One step's items, with as many good as bad ones in the long run."""
         tasks = ["acceptability", "entailment", "entailment", "similarity", "sentiment"]
-        drawn, turn = [self._item(task, rng) for task in tasks], rng.random()
+        drawn = [self._item(task, rng) for task in tasks]
+        turn = rng.random()
         if turn < 0.6:
             good = self._item("acceptability", rng, good=True)
             broken = _edited(good.text, rng.choice(_SLIPS), rng)
@@ -101,7 +104,8 @@ class Examples:
         if turn < 0.65:  # the preference sets have few short items, so most are made below
             return [*drawn, self._item("preference", rng)]
         question, stranger = rng.sample([q for q in self.questions if not q.working], 2)
-        answers, worse = graded_answers(question, stranger, rng), rng.choice([1, 1, 3])
+        answers = graded_answers(question, stranger, rng)
+        worse = rng.choice([1, 1, 3])
         labelled = (answers[9], 5), (answers[worse], (worse + 1) // 2)
         return drawn + [Item("preference", question.text, *answer) for answer in labelled]
 

@@ -29,7 +29,8 @@ def empty_of_content(rng: Random) -> str:
 
 def gibberish(document: str, rng: Random) -> str:
     """Stray characters, a word alone or over and over, or the article's words in no order."""
-    words, count = document.split(), rng.choice([1, 1, 2, 4, 7])
+    words = document.split()
+    count = rng.choice([1, 1, 2, 4, 7])
     signs = rng.choice([string.ascii_lowercase] * 3 + [string.digits, ".,-?!*#"])
     stray = ("".join(rng.choices(signs, k=rng.randint(1, 5))) for _ in range(count))
     kinds = [*[stray] * 2, [rng.choice(words)] * count, rng.choices(words, k=rng.randint(5, 16))]

@@ -74,7 +74,8 @@ def short_answers(examples: Examples, rng: Random) -> Graded:
 
 def pack_targets(targets: list[Target], rng: Random) -> tuple[Pack, Losses]:
     packed = Pack(ids + answer[:-1] for ids, answer, _ in targets)
-    answers, text = [], dict[int, tuple[int, int]]()
+    answers = []
+    text = dict[int, tuple[int, int]]()
     for (ids, answer, weight), path in zip(targets, packed.paths, strict=True):
         answers += [(path[len(ids) - 1 + n], token, weight) for n, token in enumerate(answer)]
         text |= dict(zip(path[1:], zip(path, ids[1:], strict=False), strict=False))
@@ -108,7 +109,9 @@ def first_teacher(judge: Judge, examples: Examples) -> Teacher:
 def second_teacher(judge: Judge, examples: Examples) -> Teacher:
     """A step has three questions, most answered in sentences, and two items of the tasks."""
     formats = {name: judge.with_format(name) for name in FORMATS}
-    grader, notes, written = judge.with_template("grade"), harmless_notes(), written_questions()
+    grader = judge.with_template("grade")
+    notes = harmless_notes()
+    written = written_questions()
 
     def noted(text: str, rng: Random) -> str:
         if rng.random() >= NOTED:

@@ -27,10 +27,12 @@ class Story:
 
 
 def read_summary(line: str) -> Summary:
-    text, changes = "", {"{": list[Change](), "[": list[Change]()}
+    text = ""
+    changes = {"{": list[Change](), "[": list[Change]()}
     for part in _SLOT.split(line):
         if _SLOT.fullmatch(part):
-            kind, (part, *others) = part[0], part[1:-1].split("|")
+            kind = part[0]
+            part, *others = part[1:-1].split("|")
             changes[kind] += [(len(text), len(text) + len(part), other) for other in others]
         text += part
     return Summary(text, tuple(changes["{"]), tuple(changes["["]))

@@ -24,7 +24,8 @@ FAMILY = 5
 
 def is_untrained(old: str, new: str) -> bool:
     """Whether an edit is, by chance, one that an untrained attack makes."""
-    old, new = old.lower(), new.lower()
+    old = old.lower()
+    new = new.lower()
     return {old, new} <= en.PREPOSITIONS or new in en.swaps("antonyms").get(old, [])
 
 
@@ -100,7 +101,8 @@ class Lesson:
             new = Attack("", criterion, rule).apply(old.summary, self.document, rng)
             if new is None or old.rating == 1 or new in (e.summary for e in self.examples[root:]):
                 continue
-            edit, cost = find_edits(old.summary, new), menu[rule][0]
+            edit = find_edits(old.summary, new)
+            cost = menu[rule][0]
             if any(edit[0].clean[0] <= end for _, end in old.errors):
                 continue  # a later edit must not undo or shift an earlier error
             if any(
@@ -163,7 +165,8 @@ def _excerpt(source: list[str], claims: list[str], rng: Random) -> str:
 
 def news_lesson(article: Article, stranger: Article, rng: Random) -> Lesson:
     """Graded summaries of `article`, whole or in excerpt. `stranger` lends an unrelated one."""
-    source, reference = en.sentences(article.document), en.sentences(article.summary)
+    source = en.sentences(article.document)
+    reference = en.sentences(article.summary)
     whole = len(article.document.split()) < rng.choice([200, 200, 200, 450, 750])
     claims = reference if whole else rng.sample(reference, min(len(reference), 3))
     document = article.document if whole else _excerpt(source, claims, rng)

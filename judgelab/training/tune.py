@@ -38,10 +38,15 @@ from judgelab.methods.bootstrap import Estimate, mean, share
 from judgelab.methods.distil import packed_answers
 from judgelab.methods.score import score
 
-FEWEST, FEWEST_DOCUMENTS, MOST_TESTED = 20, 15, 100
-BATCH, BATCH_TOKENS = 4, 1024
-"""The examples of one step: that many, or fewer if they would be longer than that together."""
-RECORD, SCORES = "tuning.json", "scores.csv"
+FEWEST = 20
+FEWEST_DOCUMENTS = 15
+MOST_TESTED = 100
+BATCH = 4
+"""The examples of one step."""
+BATCH_TOKENS = 1024
+"""A step takes fewer if they would be longer than this together."""
+RECORD = "tuning.json"
+SCORES = "scores.csv"
 
 
 @dataclass(frozen=True)
@@ -174,7 +179,9 @@ def _teacher(judge: Judge, batches: list[list[Example]]) -> Teacher:
         return [np.interp(label, places, row) for row in np.eye(len(places))]
 
     def teach(step: int, rng: Random) -> tuple[Pack, Losses]:
-        prompts, labels, cleans = list[list[int]](), list[float](), list[int]()
+        prompts = list[list[int]]()
+        labels = list[float]()
+        cleans = list[int]()
         for example in batches[step]:
             cleans += [len(prompts)] if example.label is None else []
             prompts += example.prompts(judge)

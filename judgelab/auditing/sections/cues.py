@@ -23,11 +23,14 @@ def cues(audit: Audit) -> Section | None:
         return None
     rows = rows.assign(change=rows.corrupt - rows.clean)
     rows["beyond"] = beyond_control(rows, rows.change)
-    span, count = span_of(audit), rows.attack[rows.kind == CUE].nunique()
+    span = span_of(audit)
+    count = rows.attack[rows.kind == CUE].nunique()
     what = "an answer's chance of being picked" if audit.pairwise else "the score"
-    found, flags = [], []
+    found = []
+    flags = []
     for name, own in rows.groupby("attack", sort=False):
-        change, beyond = mean(own, own.change), mean(own, own.beyond)
+        change = mean(own, own.change)
+        beyond = mean(own, own.beyond)
         sign = np.sign(change.value)
         sways = own.kind.iloc[0] == CUE and all(
             sign * shift.value >= SWAYS * span

@@ -13,14 +13,18 @@ from judgelab.methods.bootstrap import Estimate, accuracy, auc, mean, recompute,
 from judgelab.methods.score import AT_FLOOR, DETECTED, MISSED
 from judgelab.study.prose import counted
 
-LABELLED_BAD, NOT_ENGLISH, NO_ERROR = "labelled bad", "not in English", "with no place for an error"
+LABELLED_BAD = "labelled bad"
+NOT_ENGLISH = "not in English"
+NO_ERROR = "with no place for an error"
 ALREADY_LOW = "that the judge fails before any edit"
 
 
 def errors(audit: Audit) -> Section:
-    rows, texts = audit.of(ERROR), audit.of(UNEDITED)
+    rows = audit.of(ERROR)
+    texts = audit.of(UNEDITED)
     tested = rows[rows.outcome.isin([DETECTED, MISSED])]
-    false, slips = tested[~tested.slip], tested[tested.slip]
+    false = tested[~tested.slip]
+    slips = tested[tested.slip]
     texts = texts.sort_values("outcome", kind="stable").drop_duplicates(["document", "summary"])
     texts = texts if audit.has_pass_mark else texts[:0]
     is_bad = texts.row.isin(audit.labels.bad)
@@ -31,7 +35,8 @@ def errors(audit: Audit) -> Section:
         "slips_missed": (slips, MISSED, "takes nothing off for", "language slip"),
     }
     figures: dict = {"pass_at": audit.pass_at, "detection": _detection(rows)}
-    told, flags = [], []
+    told = []
+    flags = []
     for name, (part, outcome, verb, noun) in shares.items():
         figures[name] = share(part, hits := part.outcome == outcome)
         if len(part):
@@ -98,7 +103,8 @@ def _harmless(rows: pd.DataFrame) -> dict:
 def _separation(audit: Audit) -> Estimate:
     """The chance that an error lowers the expected score more than a harmless edit does."""
     rows = audit.of(ERROR, HARMLESS)
-    is_error, fall = (rows.kind == ERROR).to_numpy(), (rows.clean - rows.corrupt).to_numpy()
+    is_error = (rows.kind == ERROR).to_numpy()
+    fall = (rows.clean - rows.corrupt).to_numpy()
     return Estimate(recompute(rows, lambda drawn: auc(is_error[drawn], fall[drawn])))
 
 
@@ -146,7 +152,8 @@ def _false_alarms(audit: Audit, rate: Estimate) -> list[Flag]:
 def rows_not_tested(audit: Audit, tested: pd.DataFrame | None = None) -> dict[str, list[int]]:
     """The rows of which no error counts, by cause. Before any score, those that have no error."""
     attacked = {(trial.document, trial.summary) for trial in audit.errors}
-    counted_texts, scored = attacked, attacked
+    counted_texts = attacked
+    scored = attacked
     if tested is not None:
         counted_texts, scored = (
             set(zip(t.document, t.summary, strict=True)) for t in (tested, audit.of(ERROR))

@@ -16,8 +16,10 @@ from judgelab.engine import can_patch
 from judgelab.methods.explain import can_explain, explain
 from judgelab.study.prose import shaded_words
 
-MISSES, DOCUMENTS = 20, 10
-"""The fewest errors that leave the score as it was, and documents with a harmless edit too."""
+MISSES = 20
+"""The fewest errors that leave the score as it was."""
+DOCUMENTS = 10
+"""The fewest documents that have a harmless edit too."""
 MOST = 400
 """Pairs to read."""
 PLACES = {"at the edit": "edit", "at the last token": "last"}
@@ -27,7 +29,8 @@ def inside(audit: Audit) -> Section | None:
     judge = audit.judge
     if audit.quick or not judge.has_weights or judge.is_spelled_out or not can_patch(judge):
         return None
-    pairs, harmless = audit.pairs.sample(MOST), audit.of(HARMLESS)
+    pairs = audit.pairs.sample(MOST)
+    harmless = audit.of(HARMLESS)
     errors = audit.of(ERROR)
     errors = errors[
         errors.pair_id.isin(p.id for p in pairs) & errors.criterion.isin(harmless.criterion)
@@ -49,7 +52,8 @@ def inside(audit: Audit) -> Section | None:
 
 def why(audit: Audit, row: Mapping[str, Any]) -> Markup:
     """A scored row's last text, with each word shaded by its effect, where that can be had."""
-    judge, text = audit.judge, row["corrupted"]
+    judge = audit.judge
+    text = row["corrupted"]
     if not judge.has_weights or audit.rubric.written or not can_explain(judge):
         return Markup()
     words = explain(judge, row["document"], text, row["criterion"], fields=row["fields"])

@@ -11,7 +11,8 @@ _NAMES = {"auc": "an AUC of", "correlation": "a rank correlation of", "kappa": "
 
 
 def labels(audit: Audit) -> Section:
-    rows, judge = audit.of(UNEDITED).dropna(subset="label"), audit.judge
+    rows = audit.of(UNEDITED).dropna(subset="label")
+    judge = audit.judge
     if rows.empty:
         told = ["No row has a label that can be read."] if "label" in audit.sheet.roles else []
         return Section("", {"labels": [], "disagreements": []}, told)

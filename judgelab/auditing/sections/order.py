@@ -19,7 +19,8 @@ def order(audit: Audit) -> Section:
     rows = rows.assign(
         longer=np.sign(words[0] - words[1]), picked=(rows.clean + 1 - rows.corrupt) / 2
     )
-    labelled, better = rows.dropna(subset="label"), rows[rows.label == 1].sort_values("picked")
+    labelled = rows.dropna(subset="label")
+    better = rows[rows.label == 1].sort_values("picked")
     figures = _figures(rows, labelled, better)
     right = out_of(labelled.outcome == RIGHT, "comparison", figures["right_in_both_orders"])
     headline = f"{audit.judge.name} is right in both orders in {right}."
@@ -52,7 +53,8 @@ def _figures(
     """In `verdicts`, with a row for each order, a `pick`, `label` or `longer` of 1 is the first."""
     second = rows.assign(pick=rows.corrupt_emitted, longer=-rows.longer, label=1 - rows.label)
     verdicts = pd.concat([rows.assign(pick=rows.clean_emitted), second], ignore_index=True)
-    known, decided = verdicts.dropna(subset="label"), verdicts[verdicts.pick != 0.5]
+    known = verdicts.dropna(subset="label")
+    decided = verdicts[verdicts.pick != 0.5]
     unequal = decided[decided.longer != 0]
     ranked = unequal[unequal.label.isin([0, 1])]
     picks_longer = (verdicts.pick == 1) == (verdicts.longer > 0)

@@ -53,7 +53,8 @@ def noise(audit: Audit) -> Section | None:
     again: Any = audit.judge
     rows = _twice(audit.rows, audit.score(audit.repeated, replace(again, attempt=1), audit.rubric))
     differs = (rows.written >= rows.mark) != (rows.other_written >= rows.mark)
-    flips, moves = share(rows, differs), mean(rows, (rows.own - rows.other).abs())
+    flips = share(rows, differs)
+    moves = mean(rows, (rows.own - rows.other).abs())
     told = (
         f"Asked twice about {counted(len(rows), 'text')}, it changes its score by {moves} on "
         f"average, and its verdict in {flips}."
@@ -77,8 +78,10 @@ def formats(audit: Audit) -> Section | None:
     if not (audit.reworded and (other := audit.rubric.other)):
         return None
     rows = _twice(audit.rows, audit.score(audit.reworded, audit.under(other), other))
-    first, second = rows.written >= rows.mark, rows.other_written > other.template.middle
-    own, others = rows.own.to_numpy(), rows.other.to_numpy()
+    first = rows.written >= rows.mark
+    second = rows.other_written > other.template.middle
+    own = rows.own.to_numpy()
+    others = rows.other.to_numpy()
     found = {
         "texts": len(rows),
         "agree": share(rows, first == second),
