@@ -1,5 +1,6 @@
 """A claim's rows: their outcome, when they are withheld, their file, and the stored runs."""
 
+import tomllib
 from dataclasses import replace
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 from synthetic import GOOD, spanning
 
 import judgelab as jl
+from judgelab.corpus.pairs import digest
 from judgelab.files import write_csv
 from judgelab.paths import DATA
 from judgelab.study import runs
@@ -96,9 +98,13 @@ def test_only_the_planned_run_is_the_confirmation():
     assert list(saved(study).run) == ["exploratory"]
 
 
-def test_the_confirmation_reads_the_articles_that_were_set_aside(shared):
-    for name, count in ("confirmation", 40), ("confirmation-xsum", 20):
-        assert len(jl.load_profile(name).load_pairs(None, shared).by_document()) == count
+@pytest.mark.parametrize("name", ["confirmation", "confirmation-xsum"])
+def test_the_confirmation_studies_the_articles_that_were_set_aside_and_no_others(shared, name):
+    set_aside = tomllib.loads((DATA / "corpus/confirmation.toml").read_text(encoding="utf-8"))
+    study = jl.Study(name, "tiny", data=shared)
+    wanted = set(set_aside[study.profile.pairs].values())
+    assert {digest(pair.document) for pair in study.loaded} == wanted
+    assert {digest(pair.document) for pair in study.sample("last")} == wanted
 
 
 def test_a_stored_run_is_shown_beside_the_live_one_and_a_rerun_counts_once(

@@ -69,7 +69,7 @@ class Study(BaseStudy):
             self.loaded = pairs
         else:
             self.source = Path(source).name if source else "the sample corpus (fiction)"
-            self.loaded = self.profile.load_pairs(source, data)
+            self.loaded = self.profile.load_pairs(pairs, data)
         self.judge = self._load(judge)
         self.judge = self.judge_for("trace")
 
