@@ -19,7 +19,7 @@ def estimates(table: pd.DataFrame, title: str, *, ax: Any = None) -> Chart:
     strips = list(table.groupby(["claim", "statistic"], sort=False))
     colours = dict(zip(table.source.unique(), PALETTE * len(table), strict=False))
     with style():
-        height = 1.2 + len(strips) * (0.42 + 0.11 * len(colours))
+        height = 1.2 + len(strips) * (0.36 + 0.16 * len(colours))
         chart = Canvas(ax, table, 10, height, title)
         grid = chart.panels(max(1, len(strips)))[:, 0]
         if not strips:
@@ -32,8 +32,8 @@ def estimates(table: pd.DataFrame, title: str, *, ax: Any = None) -> Chart:
             for row in rows.itertuples():
                 place = list(colours).index(row.source)
                 colour = colours[row.source]
-                ax.plot([row.control_low, row.control_high], [place + 0.25] * 2, color="0.7", lw=1)
-                ax.plot(row.control, place + 0.25, "o", ms=5, color=colour, mfc="white")
+                ax.plot([row.control_low, row.control_high], [place + 0.42] * 2, color="0.7", lw=1)
+                ax.plot(row.control, place + 0.42, "o", ms=5, color=colour, mfc="white")
                 ax.plot([row.low, row.high], [place] * 2, color=colour)
                 ax.plot(row.value, place, "o", ms=6, color=colour)
             ax.update_datalim([(0, 0)], updatey=False)
