@@ -136,6 +136,10 @@ def test_controls_match_in_size(judge, reviews):
     groups = circuits.random_nodes(judge, NODES)
     assert len(groups) == 30 and len(set(map(frozenset, groups))) > 15
     assert {"".join(node[0] for node in group) for group in groups} == {"amm"}
+    deep = circuits.random_nodes(judge, NODES[:2], deeper_than=0.5)
+    assert {place(node)[0] for group in deep for node in group} == {
+        *range(judge.layers // 2, judge.layers)
+    }
     scores = jl.edge_scores(judge.with_format("rating"), reviews, min_gap=0)
     found, drawn = jl.find_circuit(scores, 30), circuits.random_circuits(scores, 30)
     assert all(len(circuit) >= 30 for circuit in drawn) and np.median([*map(len, drawn)]) <= 33

@@ -55,9 +55,10 @@ def random_links(circuit: Circuit) -> list[set[Link]]:
     return [draw() for _ in range(RANDOM)]
 
 
-def random_nodes(judge: Judge, like: list[str]) -> list[list[str]]:
-    """Seeded groups of as many heads and as many MLPs, from all of the judge's."""
+def random_nodes(judge: Judge, like: list[str], deeper_than: float = 0) -> list[list[str]]:
+    """Seeded groups of as many heads and as many MLPs, from all of the judge's past that depth."""
     every = nodes(judge.layers, judge.heads)[1:-1]
+    deep = [node for node in every if (place(node)[0] + 1) / judge.layers > deeper_than]
     rng = Random(0)
-    kinds = [[[n for n in names if n[0] == kind] for names in (every, like)] for kind in "am"]
+    kinds = [[[n for n in names if n[0] == kind] for names in (deep, like)] for kind in "am"]
     return [[n for pool, own in kinds for n in rng.sample(pool, len(own))] for _ in range(RANDOM)]
