@@ -156,7 +156,7 @@ def trend(
         if log:
             ticks = sorted(set(whole[x]))
             ax.set_xscale("log")
-            ticks = ticks[:: 1 + len(ticks) // 8]
+            ticks = ticks[:: 1 + (len(ticks) - 1) // 6]
             ax.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
             ax.minorticks_off()
         ax.label_outer()
