@@ -26,6 +26,7 @@ def saved(study):
         ((1, 2), None, None, "same direction"),
         ((-1, 2), None, None, "unclear"),
         ((0, 0), None, None, "unclear"),
+        ((float("nan"), 1), None, None, "not measurable: it has no interval"),
         ((-2, -1), 3, None, "opposite"),
         ((1, 2), 3, None, "same direction, smaller"),
         ((1, 2), 0.5, None, "same direction, larger"),

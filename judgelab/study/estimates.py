@@ -45,6 +45,8 @@ class Row:
         sign, bound = (1, self.above) if self.below is None else (-1, self.below)
         ours = self.estimate
         lead = Estimate(sign * (ours.draws - bound))
+        if np.isnan(lead.low):
+            return f"{NOT_MEASURABLE}: it has no interval"
         words = ["same direction" if lead.low > 0 else "opposite" if lead.high < 0 else "unclear"]
         if self.paper is not None and words != ["opposite"]:
             paper = sign * np.ravel(self.paper)
