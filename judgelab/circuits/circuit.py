@@ -12,7 +12,7 @@ import pandas as pd
 from judgelab.circuits.graph import ALL, Edge, is_edge, reached, turn
 from judgelab.errors import JudgelabError
 from judgelab.files import load_json, save_json
-from judgelab.judges.interventions import EMBED, LOGITS, nodes, place
+from judgelab.judges.interventions import EMBED, LOGITS, depth_of, nodes, place
 
 FORMAT = 2
 """Adds each edge's `kind`. A circuit with positions has none, and is written as format 1."""
@@ -60,8 +60,7 @@ class Circuit:
         return not any(edge.target == ALL for edge in self.edges)
 
     def depth(self, node: str) -> float:
-        """(layer + 1) / layers: 0 for the embedding."""
-        return min(1, (place(node)[0] + 1) / self.layers)
+        return depth_of(node, self.layers)
 
     def first(self, size: int) -> Circuit:
         """What the search had found after `size` steps."""

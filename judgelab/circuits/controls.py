@@ -9,7 +9,7 @@ import pandas as pd
 from judgelab.circuits.circuit import Circuit, Link
 from judgelab.circuits.graph import turn
 from judgelab.circuits.search import mean_scores
-from judgelab.judges.interventions import EMBED, LOGITS, node_at, nodes, place
+from judgelab.judges.interventions import EMBED, LOGITS, depth_of, node_at, nodes, place
 from judgelab.judges.judge import Judge
 
 RANDOM = 30
@@ -58,7 +58,7 @@ def random_links(circuit: Circuit) -> list[set[Link]]:
 def random_nodes(judge: Judge, like: list[str], deeper_than: float = 0) -> list[list[str]]:
     """Seeded groups of as many heads and as many MLPs, from all of the judge's past that depth."""
     every = nodes(judge.layers, judge.heads)[1:-1]
-    deep = [node for node in every if (place(node)[0] + 1) / judge.layers > deeper_than]
+    deep = [node for node in every if depth_of(node, judge.layers) > deeper_than]
     rng = Random(0)
     kinds = [[[n for n in names if n[0] == kind] for names in (deep, like)] for kind in "am"]
     return [[n for pool, own in kinds for n in rng.sample(pool, len(own))] for _ in range(RANDOM)]

@@ -88,6 +88,11 @@ def place(node: str) -> tuple[float, int | None]:
     return int(layer), int(head) if head else None
 
 
+def depth_of(node: str, layers: int) -> float:
+    """(layer + 1) / layers: 0 for the embedding."""
+    return min(1, (place(node)[0] + 1) / layers)
+
+
 def node_at(layer: int, head: int | None = None) -> str:
     return f"m{layer}" if head is None else f"a{layer}.{head}"
 
